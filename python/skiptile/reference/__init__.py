@@ -1,0 +1,9 @@
+"""Slow, obvious NumPy versions of every operation, to check the kernels against.
+
+Arithmetic is float64. Operations that only move elements keep their input's dtype. Every function
+returns new arrays, and none shares code with the kernels.
+"""
+
+from . import rope, sparse24, topk, video
+
+__all__ = ["rope", "sparse24", "topk", "video"]
