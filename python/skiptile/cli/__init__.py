@@ -1,0 +1,92 @@
+"""The `skiptile` command. It exits with 0, 1 if an operation failed, or 2 if it could not start."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import __version__
+from .._arrays import HAS_TORCH
+from . import demo, info
+from .errors import UsageError
+
+__all__ = ["main"]
+
+_INTERRUPTED = 130  # what a shell reports for Ctrl-C
+
+
+def _info(options: argparse.Namespace) -> int:
+    return info.run()
+
+
+def _demo(options: argparse.Namespace) -> int:
+    return demo.run(options.device, options.tensors)
+
+
+def _bench(options: argparse.Namespace) -> int:
+    if not HAS_TORCH:
+        raise UsageError("needs PyTorch for its baselines; install it with `pip install torch`")
+    from . import bench
+
+    return bench.run(options.device, options.only, options.json)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="skiptile",
+        description="Kernels for sparse, long-context and multimodal transformer inference.",
+    )
+    parser.add_argument("--version", action="version", version=f"skiptile {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    on_device = argparse.ArgumentParser(add_help=False)
+    on_device.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: the GPU if there is one"
+    )
+
+    command = commands.add_parser("info", help="show what this build can run on this machine")
+    command.set_defaults(run=_info)
+
+    command = commands.add_parser(
+        "demo", parents=[on_device], help="run every operation and check it against the reference"
+    )
+    command.add_argument(
+        "--tensors",
+        type=Path,
+        metavar="FILE",
+        help="a safetensors file of q, k, v and weight, as examples/capture.py writes; "
+        "default: seeded random tensors",
+    )
+    command.set_defaults(run=_demo)
+
+    command = commands.add_parser(
+        "bench", parents=[on_device], help="time model shapes against a copy and against PyTorch"
+    )
+    command.add_argument(
+        "--only",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="run the cases whose name contains a pattern, such as rope or 'place*wan'",
+    )
+    command.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write every measurement to FILE, or to standard output in place of the table",
+    )
+    command.set_defaults(run=_bench)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.run(options)
+    except UsageError as error:
+        print(f"skiptile {options.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status

@@ -1,0 +1,81 @@
+"""`skiptile bench`: times each operation against a device copy and against PyTorch.
+
+A family is a module with `cases(device)`, listed in `_FAMILIES`.
+"""
+
+import fnmatch
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from .. import devices
+from ..errors import UsageError
+from . import report, rope, sparse24, topk, video
+from .case import Case
+from .measure import Result, measure
+from .timing import Timer
+
+_FAMILIES = (rope, video, topk, sparse24)
+
+
+def _select(device: str, patterns: Sequence[str]) -> list[Case]:
+    cases: list[Case] = [case for family in _FAMILIES for case in family.cases(device)]
+
+    def matches(case: Case, pattern: str) -> bool:
+        return fnmatch.fnmatchcase(case.name.lower(), f"*{pattern.lower()}*")
+
+    for pattern in patterns:
+        if not any(matches(case, pattern) for case in cases):
+            operations = ", ".join(dict.fromkeys(case.operation for case in cases))
+            raise UsageError(f"no case matches {pattern!r}; the operations are {operations}")
+    return [case for case in cases if any(matches(case, pattern) for pattern in patterns or ["*"])]
+
+
+def _check_writable(path: Path) -> None:
+    """Refuse now, and not after the measurements have been made."""
+    target = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+        raise UsageError(f"cannot write {path}: name a file in a writable folder")
+
+
+def _measure_all(cases: Sequence[Case], device: str) -> list[Result]:
+    timer = Timer(device)
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    results = []
+    # No refresh thread: it would take the GIL in the middle of a measurement.
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, completed=done, description=case.name, refresh=True)
+            results.append(measure(case, timer))
+    return results
+
+
+def run(requested_device: str | None, patterns: Sequence[str], json_target: str | None) -> int:
+    """`json_target` is a file name, or "-" for standard output."""
+    device = devices.choose(requested_device)
+    cases = _select(device, patterns)
+    json_file = None if json_target is None or json_target == "-" else Path(json_target)
+    if json_file:
+        _check_writable(json_file)
+    results = _measure_all(cases, device)
+    if json_target == "-":
+        print(report.to_json(results, device))
+    else:
+        report.print_table(results, device)
+    if json_file:
+        try:
+            json_file.write_text(report.to_json(results, device) + "\n")
+        except OSError as error:
+            raise UsageError(f"cannot write {json_file}: {error.strerror}") from None
+    return 1 if any(result.skiptile.error for result in results) else 0

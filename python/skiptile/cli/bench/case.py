@@ -1,0 +1,33 @@
+"""What a family gives the benchmark."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+# Returns what it computed, so that tests can hold each baseline to skiptile's result.
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A call to skiptile and its PyTorch equivalents, on tensors that they keep alive."""
+
+    shape: str
+    output: str  # "in place", "out=" or "allocated"; the baselines do the same
+    run: Call
+    baselines: Mapping[str, Call]
+    bytes_moved: int = 0  # the fewest that the result needs, read plus written
+    flops: int = 0  # for work that arithmetic bounds
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload that allocates nothing until its turn."""
+
+    operation: str
+    variant: str
+    build: Callable[[], Workload]
+    per_call: bool = False  # so small that the caller waits for the host, not for the kernel
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation} {self.variant}"

@@ -1,0 +1,33 @@
+"""Random inputs, and their sizes on the CPU."""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+_MIB = 2**20
+
+
+def random(*shape: int, device: str, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    if dtype.is_floating_point:
+        return torch.randn(shape, device=device, dtype=dtype)
+    largest = torch.iinfo(dtype).max
+    return torch.randint(-largest, largest, shape, device=device, dtype=dtype)
+
+
+def shape_text(*shape: int) -> str:
+    return "x".join(str(size) for size in shape)
+
+
+@functools.cache
+def beyond_cpu_cache() -> int:
+    """A number of bytes that this process's last-level caches cannot hold."""
+    sizes = {}  # by the cores that share the cache, since a chiplet CPU has several
+    with contextlib.suppress(OSError, ValueError):
+        for cpu in os.sched_getaffinity(0):
+            cache = Path(f"/sys/devices/system/cpu/cpu{cpu}/cache/index3")
+            kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
+            sizes[(cache / "shared_cpu_list").read_text()] = 1024 * kibibytes
+    return min(max(2 * sum(sizes.values()), 64 * _MIB), 1024 * _MIB)

@@ -1,0 +1,51 @@
+"""Chooses the device that a command runs on, and names it."""
+
+import contextlib
+import platform
+from pathlib import Path
+
+from .. import _native
+from .._arrays import HAS_TORCH
+from .errors import UsageError
+
+if HAS_TORCH:
+    import torch
+
+
+def cuda_problem() -> str:
+    """Why the commands cannot use a GPU; empty if they can."""
+    machine = _native.platform()
+    if not machine.cuda_build:
+        return "this is a CPU-only build; reinstall skiptile with nvcc on the PATH"
+    if not machine.gpus:
+        return machine.gpu_problem or "no GPU was found"
+    if not HAS_TORCH:
+        return "GPU tensors need PyTorch, which is not installed"
+    if not torch.cuda.is_available():
+        return f"PyTorch {torch.__version__} cannot use the GPU"
+    return ""
+
+
+def choose(requested: str | None) -> str:
+    """`requested`, or the best device present."""
+    if requested == "cpu":
+        return "cpu"
+    problem = cuda_problem()
+    if problem and requested == "cuda":
+        raise UsageError(f"cannot use --device cuda: {problem}")
+    return "cpu" if problem else "cuda"
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def describe(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    machine = _native.platform()
+    return f"{cpu_name()} ({machine.cpu_isa}, {machine.threads} threads)"

@@ -1,0 +1,28 @@
+"""The look that the commands' tables share."""
+
+from collections.abc import Collection
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+# rich would squeeze redirected output into 80 columns, which splits rows for grep.
+_REDIRECTED_WIDTH = 240
+
+
+def console() -> Console:
+    """Standard output. Markup is off, because shapes and file names contain brackets."""
+    result = Console(markup=False, highlight=False, emoji=False)
+    if not result.is_terminal:
+        result.width = _REDIRECTED_WIDTH
+    return result
+
+
+def table(*headings: str, numeric: Collection[str] = ()) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        if heading in numeric:
+            result.add_column(heading, justify="right", no_wrap=True)
+        else:
+            result.add_column(heading, overflow="fold")
+    return result
