@@ -1,0 +1,22 @@
+# Enables CUDA if it is wanted and present, and sets SKIPTILE_WITH_CUDA to 1 or 0.
+set(SKIPTILE_WITH_CUDA 0)
+if(SKIPTILE_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(SKIPTILE_WITH_CUDA 1)
+  else()
+    message(WARNING "No working nvcc was found, so skiptile will run on the CPU only.")
+  endif()
+elseif(SKIPTILE_CUDA)
+  set(SKIPTILE_WITH_CUDA 1)
+endif()
+
+if(SKIPTILE_WITH_CUDA)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.4 REQUIRED)
+  # CMake 3.25.1 has no C++20 setting for nvcc.
+  string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")
+  set(CMAKE_CUDA_STANDARD_COMPUTED_DEFAULT "")
+  set(CMAKE_CUDA_STANDARD_DEFAULT "")
+endif()

@@ -1,0 +1,52 @@
+// Rotary embeddings over one or several position axes. See docs/rope.md.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "skiptile/context.h"
+#include "skiptile/error.h"
+#include "skiptile/tensor.h"
+
+namespace skiptile::rope {
+
+enum class AxisLayout { kChunked, kInterleaved, kRoundRobin, kErnie };
+
+enum class Pairing {
+  kHalf,      // channels (j, j + F), as in GPT-NeoX
+  kAdjacent,  // channels (2j, 2j + 1), as in GPT-J
+};
+
+// The position axis of each frequency. `sections` counts each axis's frequencies; for kErnie it is
+// (h, w, t).
+std::vector<int64_t> axis_map(AxisLayout layout, std::span<const int64_t> sections);
+
+struct ApplyOptions {
+  // q's token shape, after a leading dimension of up to 4 axes if there are axes. Without
+  // positions, token i of each batch entry uses row i.
+  std::optional<Tensor> positions = {};
+  // The axis of each frequency, in host memory or as a tensor on the context's device.
+  std::optional<std::span<const int64_t>> axes = {};
+  std::optional<Tensor> axes_tensor = {};
+  Pairing pairing = Pairing::kHalf;
+};
+
+// Rotates the first 2F channels of every head in place. q and k are [tokens, heads, head_dim] or
+// [batch, tokens, heads, head_dim]; cos and sin are [max_position, F].
+void apply(const Context& context, const Tensor& q, const std::optional<Tensor>& k,
+           const Tensor& cos, const Tensor& sin, const ApplyOptions& options = {});
+
+// The sum of the lengths, each checked against the cache. Synchronises.
+int64_t prefill_rows(const Context& context, const Tensor& cache, const Tensor& lengths);
+
+// Writes cache[0:L] for each length L to out, which is [sum of the lengths, width].
+void gather_prefill(const Context& context, const Tensor& cache, const Tensor& lengths,
+                    const Tensor& out);
+
+// Writes cache[L - 1] for each length L, or zeros where L is 0, to out [lengths, width].
+void gather_decode(const Context& context, const Tensor& cache, const Tensor& lengths,
+                   const Tensor& out);
+
+}  // namespace skiptile::rope

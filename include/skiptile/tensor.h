@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+
+namespace skiptile {
+
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat8E4M3,
+  kFloat64,
+  kInt8,
+  kUInt8,
+  kInt16,
+  kInt32,
+  kUInt32,
+  kInt64,
+  kBool,
+};
+
+// Bytes in one element.
+int size_of(DType dtype);
+
+struct Device {
+  enum class Kind : uint8_t { kCpu, kCuda };
+
+  Kind kind = Kind::kCpu;
+  int index = 0;
+
+  static Device cpu() { return {}; }
+  static Device cuda(int index = 0) { return {Kind::kCuda, index}; }
+  bool is_cuda() const { return kind == Kind::kCuda; }
+  bool operator==(const Device&) const = default;
+};
+
+// A strided view of memory that the caller owns. Strides count elements and may be negative. They
+// may be zero in a tensor that is only read.
+struct Tensor {
+  static constexpr int kMaxRank = 6;
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Device device;
+  int rank = 0;
+  std::array<int64_t, kMaxRank> shape{};
+  std::array<int64_t, kMaxRank> strides{};
+
+  // A row-major view.
+  static Tensor contiguous(const void* data, DType dtype, std::initializer_list<int64_t> shape,
+                           Device device = {});
+
+  // A negative `dim` counts from the last dimension.
+  int64_t size(int dim) const { return shape[dim < 0 ? dim + rank : dim]; }
+  int64_t stride(int dim) const { return strides[dim < 0 ? dim + rank : dim]; }
+  int64_t elements() const;
+
+  // Elements [begin, end) of one dimension.
+  Tensor slice(int dim, int64_t begin, int64_t end) const;
+  Tensor transposed(int dim_a, int dim_b) const;
+  // With a new dimension of size 1 before `dim`.
+  Tensor unsqueezed(int dim) const;
+};
+
+}  // namespace skiptile

@@ -1,0 +1,24 @@
+"""CUDA and CPU kernels for sparse, long-context and multimodal transformer inference."""
+
+import importlib
+from types import ModuleType
+
+from . import _native, rope, sparse24, topk, video
+
+__all__ = ["check", "rope", "sparse24", "topk", "video"]
+__version__: str = _native.function("version")()
+
+
+def check() -> None:
+    """Raise, as ValueError, the first bad value that a GPU kernel has skipped, and forget it.
+
+    Waits for every GPU that skiptile has used. On the CPU the call itself raises.
+    """
+    _native.function("check_faults")()
+
+
+def __getattr__(name: str) -> ModuleType:
+    # compat needs PyTorch, which is optional, so it loads on first use.
+    if name == "compat":
+        return importlib.import_module(".compat", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

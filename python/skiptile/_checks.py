@@ -1,0 +1,37 @@
+"""Checks of plain Python arguments. The compiled library checks the tensors."""
+
+import operator
+from typing import Any
+
+from ._arrays import HAS_TORCH
+
+if HAS_TORCH:
+    import torch
+
+_INTEGER_TYPES = (int, torch.SymInt) if HAS_TORCH else (int,)
+
+
+def integer(operation: str, name: str, value: Any, minimum: int) -> int:
+    """`value` as an int. Sizes that torch.compile keeps symbolic stay so."""
+    if not isinstance(value, _INTEGER_TYPES):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{operation}: {name} is {value!r}, but must be an integer") from None
+    if value < minimum:
+        raise ValueError(f"{operation}: {name} is {value}, but must be at least {minimum}")
+    checked: int = value
+    return checked
+
+
+def integer_fields(operation: str, frozen: object, **minimums: int) -> None:
+    """Check the named fields of a frozen dataclass, and store them as plain ints."""
+    for name, minimum in minimums.items():
+        object.__setattr__(frozen, name, integer(operation, name, getattr(frozen, name), minimum))
+
+
+def instance(operation: str, name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"{operation}: {name} is a {type(value).__name__}, but must be a {kind.__name__}"
+        )

@@ -1,0 +1,29 @@
+"""Drop-ins for the research kernels that skiptile replaces. See docs/compat.md."""
+
+from ._placement import (
+    hunyuan_hidden_states_placement,
+    hunyuan_sparse_head_placement,
+    hunyuan_token_reorder_to_frame_major,
+    hunyuan_token_reorder_to_token_major,
+    ref_hunyuan_hidden_states_placement,
+    ref_hunyuan_sparse_head_placement,
+)
+from ._rope import get_xine_cache, triton_ernie45_rope_fused_inplace, triton_mrope_fused
+from ._score import transform_score
+from ._sparse import Compressor, SparseEmulation, SparseUtils
+
+__all__ = [
+    "Compressor",
+    "SparseEmulation",
+    "SparseUtils",
+    "get_xine_cache",
+    "hunyuan_hidden_states_placement",
+    "hunyuan_sparse_head_placement",
+    "hunyuan_token_reorder_to_frame_major",
+    "hunyuan_token_reorder_to_token_major",
+    "ref_hunyuan_hidden_states_placement",
+    "ref_hunyuan_sparse_head_placement",
+    "transform_score",
+    "triton_ernie45_rope_fused_inplace",
+    "triton_mrope_fused",
+]

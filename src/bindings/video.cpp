@@ -1,0 +1,38 @@
+#include "skiptile/video.h"
+
+#include "bindings/ffi.h"
+#include "video/placement.h"
+
+namespace skiptile::video {
+namespace {
+
+template <auto kMove>
+void move(const Context& context, const Tensor& x, const Tensor& head_kinds, const Tensor& out,
+          int64_t frames, int64_t frame_tokens, int64_t text_tokens, bool text_first) {
+  kMove(context, x, {frames, frame_tokens, text_tokens, text_first}, head_kinds, out);
+}
+
+// For skiptile.compat: the tensors are [batch, heads, tokens, head_dim], with the text last.
+void place_qkv(const Context& context, Tensor query, Tensor key, Tensor value, Tensor query_out,
+               Tensor key_out, Tensor value_out, const Tensor& head_kinds, int64_t text_tokens,
+               int64_t frames, int64_t frame_tokens) {
+  const Checker check("video.place", context);
+  const Argument tensors[] = {{"query", query},     {"key", key},
+                              {"value", value},     {"query_out", query_out},
+                              {"key_out", key_out}, {"value_out", value_out}};
+  check.tensor(tensors[0], 4);
+  for (const Argument& tensor : tensors) check.shaped(tensor, shape_of(query));
+  for (Tensor* tensor : {&query, &key, &value, &query_out, &key_out, &value_out}) {
+    *tensor = tensor->transposed(1, 2);
+  }
+  move_tokens(check, Direction::kPlace, std::span(tensors).first(3), std::span(tensors).last(3),
+              {frames, frame_tokens, text_tokens}, {"best_mask_idx", head_kinds});
+}
+
+}  // namespace
+
+SKIPTILE_EXPORT(video_place, move<place>)
+SKIPTILE_EXPORT(video_restore, move<restore>)
+SKIPTILE_EXPORT(video_place_qkv, place_qkv)
+
+}  // namespace skiptile::video

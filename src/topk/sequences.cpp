@@ -1,0 +1,56 @@
+#include "topk/sequences.h"
+
+namespace skiptile::topk {
+
+SequenceTable::SequenceTable(const Checker& check, const Sequences& sequences, int64_t total_q,
+                             std::optional<int64_t> total_k)
+    : more_queries_than_keys_(check.fault(
+          "by cu_seqlens_q and cu_seqlens_k, sequence {} has {} queries but only {} keys")) {
+  const auto& [cu_q, cu_k, max_q, max_k] = sequences;
+  check.in_range("the number of queries", total_q, 0, kMaxTokens);
+  check.in_range("the number of keys", total_k.value_or(0), 0, kMaxTokens);
+  check.in_range("max_seqlen_q", max_q.value_or(0), 0, kMaxTokens);
+  check.in_range("max_seqlen_k", max_k.value_or(0), 0, kMaxTokens);
+  check.require(max_q || !cu_q, "cu_seqlens_q is given, so max_seqlen_q is needed");
+  check.require(max_k || !cu_k, "cu_seqlens_k is given, so max_seqlen_k is needed");
+
+  count_ = 1;
+  q_.total = static_cast<int>(total_q);
+  q_.longest = static_cast<int>(max_q.value_or(total_q));
+  q_.bad_offsets = check.fault(
+      "cu_seqlens_q goes from {} to {} at sequence {}, but must not fall and must stay in [0, {}]");
+  q_.too_long = check.fault("by cu_seqlens_q, sequence {} has {} queries, but max_seqlen_q is {}");
+  k_.bad_offsets = check.fault(
+      "cu_seqlens_k goes from {} to {} at sequence {}, but must not fall and must stay in [0, {}]");
+  k_.too_long = check.fault("by its cu_seqlens, sequence {} has {} keys, but max_seqlen_k is {}");
+
+  if (!cu_q && !cu_k) {
+    k_.total = static_cast<int>(total_k.value_or(max_k.value_or(total_q)));
+    k_.longest = static_cast<int>(max_k.value_or(k_.total));
+    check.require(total_q <= q_.longest, "there are ", total_q, " queries, but max_seqlen_q is ",
+                  q_.longest);
+    check.require(k_.total <= k_.longest, "there are ", k_.total, " keys, but max_seqlen_k is ",
+                  k_.longest);
+    check.require(total_q <= k_.total, "there are ", total_q, " queries, but only ", k_.total,
+                  total_k ? " keys in k" : " keys by max_seqlen_k");
+    return;
+  }
+
+  if (cu_q) {
+    check.tensor({"cu_seqlens_q", cu_q}, 1);
+    check.dtype({"cu_seqlens_q", cu_q}, kIndexTypes);
+    check.in_range("the length of cu_seqlens_q", cu_q->size(0), 1, kMaxTokens);
+    count_ = static_cast<int>(cu_q->size(0) - 1);
+    q_.offsets = IndexView(*cu_q);
+  }
+  check.shaped({"cu_seqlens_k", cu_k}, {count_ + 1});
+  check.dtype({"cu_seqlens_k", cu_k}, kIndexTypes);
+  check.require(cu_k || total_k.value_or(total_q) == total_q, "k has ", total_k.value_or(0),
+                " tokens and q has ", total_q, ", so cu_seqlens_k is needed");
+  k_.offsets = cu_k ? IndexView(*cu_k) : q_.offsets;
+  k_.total = static_cast<int>(total_k.value_or(kMaxInt32));
+  k_.longest = static_cast<int>(max_k.value_or(q_.longest));
+  if (!check.context().device.is_cuda()) report_faults(0, 1);
+}
+
+}  // namespace skiptile::topk
