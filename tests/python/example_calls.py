@@ -1,0 +1,317 @@
+"""One small call of every operation, for the tests of the rules that they all follow.
+
+The data are small integers, so every result is exact in every dtype. Nothing here needs PyTorch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import skiptile
+from skiptile import reference, rope, sparse24, topk, video
+
+CACHE_ROWS = 9
+SECTIONS = [8, 12, 12]
+AXES = reference.rope.axis_map("chunked", SECTIONS)
+LAYOUT = video.Layout(frames=2, frame_tokens=3, text_tokens=1)
+CONFIG = topk.Config(kernel=4, stride=2, block=4, topk=4, init_blocks=1, local_blocks=1)
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    operation: str  # as errors name it
+    make: Callable  # (size, dtype) -> fresh random arrays, by argument name; size 0 is empty
+    call: Callable
+    expect: Callable
+    in_place: tuple[str, ...] = ()
+    synchronises: bool = False
+
+    @property
+    def is_drop_in(self):
+        return self.name.startswith("compat")
+
+    @property
+    def takes_out(self):
+        return not self.in_place and not self.is_drop_in
+
+    def arrays(self, size=3, dtype=np.float32):
+        return self.make(size, dtype)
+
+    def run(self, arguments):
+        """The results, be they returned or written in place."""
+        returned = self.call(**arguments)
+        if self.in_place:
+            return tuple(arguments[name] for name in self.in_place)
+        return as_tuple(returned)
+
+    def expected(self, arrays):
+        return as_tuple(self.expect(**arrays))
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def integers(shape, dtype, low=-8, high=9):
+    return np.random.randint(low, high, shape).astype(dtype)
+
+
+def cache(dtype, width=64):
+    return (np.random.randint(-4, 5, (CACHE_ROWS, width)) / 4).astype(dtype)
+
+
+def positions(*shape):
+    """Every row of the cache is used, if there are enough tokens."""
+    rows = np.random.permutation(int(np.prod(shape))) % CACHE_ROWS
+    return rows.reshape(shape).astype(np.int32)
+
+
+def rotated(x, cos_sin, positions, axes=AXES, pairing="half"):
+    heads = x.reshape(len(x), x.shape[1] // 64, 64) if x.ndim == 2 else x
+    cos, sin = np.split(cos_sin, 2, axis=1)
+    result = reference.rope.apply(heads, cos, sin, positions, axes=axes, pairing=pairing)
+    return result.reshape(x.shape)
+
+
+def make_rope(size, dtype):
+    return {
+        "q": integers((size, 5, 4, 64), dtype),
+        "k": integers((size, 5, 2, 64), dtype),
+        "cos_sin": cache(dtype),
+        "positions": positions(3, size, 5),
+    }
+
+
+def make_rope_with_axes_tensor(size, dtype):
+    return {
+        "q": integers((5 * size, 4, 80), dtype),
+        "cos": cache(np.float32, 32),
+        "sin": cache(np.float32, 32),
+        "positions": positions(3, 5 * size),
+        "axes": integers(32, np.int32, 0, 3),
+    }
+
+
+def make_flat_rope(size, dtype):
+    return {
+        "q": integers((5 * size, 256), dtype),
+        "k": integers((5 * size, 128), dtype),
+        "cos_sin_cache": cache(dtype),
+        "positions": positions(3, 5 * size),
+    }
+
+
+def make_gather(size, dtype):
+    lengths = np.random.permutation(np.array([CACHE_ROWS, 0, 6] * size, np.int32))  # 5 on average
+    return {"cache": cache(dtype), "lengths": lengths}
+
+
+def head_kinds(size):
+    return np.random.permutation(np.arange(4 * size, dtype=np.int32) % 2).reshape(size, 4)
+
+
+def make_placement(size, dtype):
+    return {"x": integers((size, LAYOUT.tokens, 4, 16), dtype), "head_kinds": head_kinds(size)}
+
+
+def make_qkv_placement(size, dtype):
+    names = "query", "key", "value", "query_out", "key_out", "value_out"
+    tensors = {name: integers((size, 4, LAYOUT.tokens, 16), dtype) for name in names}
+    return {**tensors, "best_mask_idx": head_kinds(size)}
+
+
+def expect_qkv_placement(query, key, value, best_mask_idx, **outputs):
+    return tuple(
+        reference.video.place(x.swapaxes(1, 2), LAYOUT, best_mask_idx).swapaxes(1, 2)
+        for x in (query, key, value)
+    )
+
+
+def make_packed_scores(size, dtype):
+    lengths = np.random.permutation(np.array([17, 0, 6] * size, np.int32))
+    return {
+        "scores": integers((2, lengths.sum(), 11), dtype, low=0),
+        "cu_seqlens_q": np.cumsum([0, *lengths], dtype=np.int32),
+        "cu_seqlens_k": np.cumsum([0, *(lengths + 7)], dtype=np.int32),
+    }
+
+
+def make_transform_score(size, dtype):
+    packed = make_packed_scores(size, dtype)
+    return {"score": packed["scores"], "cu_seqlens_q": packed["cu_seqlens_q"]}
+
+
+def dense_weight(size, dtype):
+    return integers((size, 5, 96), dtype)
+
+
+def sparse_weight(size, dtype):
+    return reference.sparse24.prune(dense_weight(size, dtype))
+
+
+def make_compressed(size, dtype):
+    values, meta = reference.sparse24.compress(sparse_weight(size, dtype))
+    return {"values": values, "meta": meta}
+
+
+def make_mask(size, dtype):
+    return {"weight": dense_weight(size, dtype), "meta": make_compressed(size, dtype)["meta"]}
+
+
+def make_product(size, dtype):
+    d, b = integers((size, 5, 6), np.float32), integers((size, 6, 96), dtype)
+    return {"d": d, **make_compressed(size, dtype), "b": b}
+
+
+EXAMPLES = [
+    Example(
+        "apply",
+        "rope.apply_",
+        make_rope,
+        lambda **arguments: rope.apply_(**arguments, axes=rope.axis_map("chunked", SECTIONS)),
+        lambda q, k, **tables: (rotated(q, **tables), rotated(k, **tables)),
+        in_place=("q", "k"),
+    ),
+    Example(
+        "apply_axes_tensor",
+        "rope.apply_",
+        make_rope_with_axes_tensor,
+        lambda q, cos, sin, positions, axes: rope.apply_(
+            q, None, (cos, sin), positions, axes=axes, pairing="adjacent"
+        ),
+        lambda q, **tables: reference.rope.apply(q, **tables, pairing="adjacent"),
+        in_place=("q",),
+    ),
+    Example(
+        "gather_prefill",
+        "rope.gather_prefill",
+        make_gather,
+        rope.gather_prefill,
+        reference.rope.gather_prefill,
+        synchronises=True,
+    ),
+    Example(
+        "gather_prefill_total",
+        "rope.gather_prefill",
+        make_gather,
+        lambda cache, lengths, out=None: rope.gather_prefill(
+            cache, lengths, total=5 * len(lengths) if out is None else None, out=out
+        ),
+        reference.rope.gather_prefill,
+    ),
+    Example(
+        "gather_decode",
+        "rope.gather_decode",
+        make_gather,
+        rope.gather_decode,
+        reference.rope.gather_decode,
+    ),
+    Example(
+        "place",
+        "video.place",
+        make_placement,
+        lambda **arguments: video.place(layout=LAYOUT, **arguments),
+        lambda **arrays: reference.video.place(layout=LAYOUT, **arrays),
+    ),
+    Example(
+        "restore",
+        "video.restore",
+        make_placement,
+        lambda **arguments: video.restore(layout=LAYOUT, **arguments),
+        lambda **arrays: reference.video.restore(layout=LAYOUT, **arrays),
+    ),
+    Example(
+        "block_scores",
+        "topk.block_scores",
+        lambda size, dtype: {"scores": integers((2, 7 * size, 9), dtype)},
+        lambda **arguments: topk.block_scores(config=CONFIG, **arguments),
+        lambda scores: reference.topk.block_scores(scores, CONFIG),
+    ),
+    Example(
+        "block_scores_packed",
+        "topk.block_scores",
+        make_packed_scores,
+        lambda **arguments: topk.block_scores(
+            config=CONFIG, max_seqlen_q=17, max_seqlen_k=24, **arguments
+        ),
+        lambda **arrays: reference.topk.block_scores(config=CONFIG, max_seqlen_k=24, **arrays),
+    ),
+    Example(
+        "prune",
+        "sparse24.prune",
+        lambda size, dtype: {
+            "weight": dense_weight(size, dtype),
+            "scores": dense_weight(size, np.float32),
+        },
+        sparse24.prune,
+        reference.sparse24.prune,
+    ),
+    Example(
+        "compress",
+        "sparse24.compress",
+        lambda size, dtype: {"weight": sparse_weight(size, dtype)},
+        sparse24.compress,
+        reference.sparse24.compress,
+        synchronises=True,
+    ),
+    Example(
+        "decompress",
+        "sparse24.decompress",
+        make_compressed,
+        sparse24.decompress,
+        reference.sparse24.decompress,
+    ),
+    Example(
+        "mask",
+        "sparse24.mask_",
+        make_mask,
+        sparse24.mask_,
+        reference.sparse24.mask,
+        in_place=("weight",),
+    ),
+    Example(
+        "add_product",
+        "sparse24.add_product_",
+        make_product,
+        sparse24.add_product_,
+        lambda d, **operands: d + reference.sparse24.product(**operands),
+        in_place=("d",),
+    ),
+    # The drop-ins that have entry points of their own in the compiled library.
+    Example(
+        "compat_mrope",
+        "rope.apply_",
+        make_flat_rope,
+        lambda q, k, cos_sin_cache, positions: skiptile.compat.triton_mrope_fused(
+            q, k, cos_sin_cache, positions, SECTIONS, 64, 64, False, False, True, None
+        ),
+        lambda q, k, cos_sin_cache, positions: (
+            rotated(q, cos_sin_cache, positions),
+            rotated(k, cos_sin_cache, positions),
+        ),
+        in_place=("q", "k"),
+    ),
+    Example(
+        "compat_placement",
+        "video.place",
+        make_qkv_placement,
+        lambda **arguments: skiptile.compat.hunyuan_sparse_head_placement(
+            **arguments, context_length=1, num_frame=2, frame_size=3
+        ),
+        expect_qkv_placement,
+        in_place=("query_out", "key_out", "value_out"),
+    ),
+    Example(
+        "compat_transform_score",
+        "transform_score",
+        make_transform_score,
+        lambda score, cu_seqlens_q: skiptile.compat.transform_score(
+            score, 4, 2, 4, cu_seqlens_q, cu_seqlens_q, 17, 11, 1, 1
+        ),
+        lambda score, cu_seqlens_q: reference.topk.transform_score(
+            score, 4, 2, 4, cu_seqlens_q, 17, 1, 1
+        ),
+    ),
+]
