@@ -107,6 +107,7 @@ if HAS_TORCH:
     import torch
 
     _torch_library = torch.library.Library("skiptile", "DEF")
+    _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _fake_result(*arguments: Any) -> None:
@@ -118,23 +119,15 @@ def _fake_size(*arguments: Any) -> "torch.SymInt":
 
 
 def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
-    # Locals, because this closure is most of what a decode-size call costs in Python.
     native, tensors, written = signature.native, signature.tensors, signature.written
-    has_lists = bool(signature.lists)
-    tensor_type, parameter_type = torch.Tensor, torch.nn.Parameter
-    is_compiling, is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
-    dispatch_modes, increment_version = (
-        torch._C._len_torch_dispatch_stack,
-        torch._C._increment_version,
-    )
 
     def run(*arguments: Any) -> Any:
         try:
-            result = native(*(signature.with_native_lists(arguments) if has_lists else arguments))
+            result = native(*signature.with_native_lists(arguments))
         except TypeError:
             signature.check_types(arguments)
             raise
-        increment_version([arguments[index] for index in written if arguments[index] is not None])
+        mark_written(arguments)
         return result
 
     _torch_library.define(schema)
@@ -144,36 +137,85 @@ def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
     through_dispatcher = getattr(torch.ops.skiptile, signature.name).default
 
     def call(*arguments: Any) -> Any:
-        route = through_dispatcher if is_compiling() or dispatch_modes() else run
-        for index in tensors:
-            value = arguments[index]
-            if value is None:
-                continue
-            if type(value) is not tensor_type and type(value) is not parameter_type:
-                if not isinstance(value, tensor_type):
-                    return call_with_arrays(arguments)
-                route = through_dispatcher
-            if value.requires_grad and is_grad_enabled():
-                raise needs_gradient(index)
-        return route(*arguments)
+        present = [index for index in tensors if arguments[index] is not None]
+        in_torch = [index for index in present if isinstance(arguments[index], torch.Tensor)]
+        for index in in_torch:
+            if arguments[index].requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"{signature.label}: {signature.names[index]} requires a gradient, but skiptile "
+                    "has no backward pass; call it under torch.no_grad() or torch.inference_mode()"
+                )
+        if len(in_torch) < len(present):  # NumPy arrays, perhaps beside CPU tensors
+            result = signature.call_with_arrays(*arguments)
+            mark_written(arguments)
+            return result
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or any(type(arguments[index]) not in _PLAIN_TYPES for index in present)
+        ):
+            return through_dispatcher(*arguments)
+        return run(*arguments)
 
-    def call_with_arrays(arguments: Sequence[Any]) -> Any:
-        """For calls with a NumPy array; CPU tensors may stand beside it."""
-        present = [index for index in tensors if isinstance(arguments[index], tensor_type)]
-        for index in present:
-            if arguments[index].requires_grad and is_grad_enabled():
-                raise needs_gradient(index)
-        result = signature.call_with_arrays(*arguments)
-        increment_version([arguments[index] for index in present if index in written])
+    def mark_written(arguments: Sequence[Any]) -> None:
+        outputs = [arguments[index] for index in written]
+        torch._C._increment_version([out for out in outputs if isinstance(out, torch.Tensor)])
+
+    return _with_shortcut(signature, call)
+
+
+_SHORTCUT = """
+def {name}({parameters}):
+    if not is_compiling() and {plain} and not (
+        is_grad_enabled() and ({need_gradients}) or dispatch_modes()
+    ):
+        try:
+            result = native({arguments})
+        except TypeError:
+            return general({parameters})
+        increment_version({written})
         return result
+    return general({parameters})
+"""
 
-    def needs_gradient(index: int) -> ValueError:
-        return ValueError(
-            f"{signature.label}: {signature.names[index]} requires a gradient, but skiptile has no "
-            "backward pass; call it under torch.no_grad() or torch.inference_mode()"
-        )
 
-    return call
+def _with_shortcut(signature: _Signature, general: Callable[..., Any]) -> Callable[..., Any]:
+    """`general`, with its checks unrolled for plain tensors in eager mode.
+
+    Its loops cost as much as a launch, which a decode-size call cannot afford.
+    """
+    names = signature.names
+    plain, need_gradients, written, arguments = [], [], [], list(names)
+    for index, (kind, name) in enumerate(zip(signature.kinds, names, strict=True)):
+        optional = kind.endswith("?")
+        if index in signature.tensors:
+            plain.append(f"({f'{name} is None or ' * optional}type({name}) in plain_types)")
+            need_gradients.append(f"{f'{name} is not None and ' * optional}{name}.requires_grad")
+        if index in signature.written:
+            written.append(f"*(() if {name} is None else ({name},))" if optional else name)
+        if index in signature.lists:
+            arguments[index] = f"{f'None if {name} is None else ' * optional}integers((*{name},))"
+    source = _SHORTCUT.format(
+        name=signature.name,
+        parameters=", ".join(names),
+        plain=" and ".join(plain),
+        need_gradients=" or ".join(need_gradients),
+        arguments=", ".join(arguments),
+        written=f"[{', '.join(written)}]",
+    )
+    scope: dict[str, Any] = {
+        "native": signature.native,
+        "general": general,
+        "integers": _native.integers,
+        "plain_types": _PLAIN_TYPES,
+        "is_compiling": torch.compiler.is_dynamo_compiling,
+        "is_grad_enabled": torch.is_grad_enabled,
+        "dispatch_modes": torch._C._len_torch_dispatch_stack,
+        "increment_version": torch._C._increment_version,
+    }
+    exec(compile(source, f"<skiptile {signature.name}>", "exec"), scope)
+    shortcut: Callable[..., Any] = scope[signature.name]
+    return shortcut
 
 
 def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 #include "skiptile/rope.h"
 
 #include "bindings/ffi.h"
-#include "rope/axis_map.h"
+#include "rope/apply.h"
 
 namespace skiptile::rope {
 namespace {
@@ -27,12 +27,13 @@ std::string axis_digits(std::string_view layout, ffi::Integers sections) {
 }
 
 void apply_to_table(const Checker& check, const Tensor& q, const OptionalTensor& k,
-                    const Tensor& cos_sin, const ApplyOptions& options) {
-  check.tensor({"cos_sin", cos_sin}, 2);
+                    Argument table, const ApplyOptions& options) {
+  check.tensor(table, 2);
+  const Tensor& cos_sin = *table.tensor;
   const int64_t width = cos_sin.size(1);
-  check.require(width % 2 == 0, "cos_sin has ", width,
+  check.require(width % 2 == 0, table.name, " has ", width,
                 " columns, but needs an even number: cosines, then sines");
-  apply(check.context(), q, k, cos_sin.slice(1, 0, width / 2), cos_sin.slice(1, width / 2, width),
+  rotate(check, q, k, table.name, cos_sin.slice(1, 0, width / 2), cos_sin.slice(1, width / 2, width),
         options);
 }
 
@@ -46,7 +47,7 @@ void apply_any(const Context& context, const Tensor& q, const OptionalTensor& k,
   const ApplyOptions options{positions, axes, axes_tensor,
                              pairing == "half" ? Pairing::kHalf : Pairing::kAdjacent};
   if (sin) return apply(context, q, k, cos_sin, *sin, options);
-  apply_to_table(check, q, k, cos_sin, options);
+  apply_to_table(check, q, k, {"cos_sin", cos_sin}, options);
 }
 
 Tensor split_heads(const Checker& check, Argument flat, int64_t head_size) {
@@ -85,7 +86,7 @@ void apply_flat(const Context& context, const Tensor& q, const Tensor& k, const 
     options.axes = std::span(axes).first(count);
   }
   apply_to_table(check, split_heads(check, {"q", q}, head_size),
-                 split_heads(check, {"k", k}, head_size), cos_sin, options);
+                 split_heads(check, {"k", k}, head_size), {"cos_sin_cache", cos_sin}, options);
 }
 
 }  // namespace

@@ -87,19 +87,23 @@ SKIPTILE_HD void store_float(void* data, DType dtype, int64_t index, float value
 struct IndexView {
   const void* data = nullptr;
   int bytes = 4;
-  int64_t strides[4] = {};
+  int64_t strides[4] = {};  // in bytes
 
   IndexView() = default;
   explicit IndexView(const Tensor& tensor) : data(tensor.data), bytes(size_of(tensor.dtype)) {
-    for (int dim = 0; dim < tensor.rank; ++dim) strides[dim] = tensor.strides[dim];
+    for (int dim = 0; dim < tensor.rank; ++dim) strides[dim] = tensor.strides[dim] * bytes;
   }
 
   SKIPTILE_HD bool present() const { return data != nullptr; }
+  SKIPTILE_HD const char* address(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+    return static_cast<const char*>(data) +
+           (i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3]);
+  }
   SKIPTILE_HD int64_t operator()(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
-    const int64_t at = i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
-    if (bytes == 8) return static_cast<const int64_t*>(data)[at];
-    if (bytes == 4) return static_cast<const int32_t*>(data)[at];
-    return static_cast<const uint8_t*>(data)[at];
+    const void* at = address(i, j, k, l);
+    if (bytes == 8) return *static_cast<const int64_t*>(at);
+    if (bytes == 4) return *static_cast<const int32_t*>(at);
+    return *static_cast<const uint8_t*>(at);
   }
 };
 

@@ -17,23 +17,23 @@ void check_heads(const Checker& check, const Tensor& q, const std::optional<Tens
   check.tensor({"q", q}, 3, 4);
   check.dtype({"q", q}, kFloatTypes);
   check.in_range("the number of tokens", q.size(-3) * (q.rank == 4 ? q.size(0) : 1), 0);
-  check.in_range("the number of heads of q", q.size(-2), 0, 1 << 19);
+  check.in_range("the number of heads of q", q.size(-2), 0, 1 << 15);
   if (!k) return;
   check.tensor({"k", k}, q.rank);
   Tensor model = q;
   model.shape[q.rank - 2] = k->size(-2);
   check.shaped({"k", k}, shape_of(model));
   check.same_dtype({"k", k}, {"q", q});
-  check.in_range("the number of heads of k", k->size(-2), 0, 1 << 19);
+  check.in_range("the number of heads of k", k->size(-2), 0, 1 << 15);
 }
 
-void check_tables(const Checker& check, const Tensor& q, const Tensor& cos, const Tensor& sin) {
-  check.tensor({"cos_sin", cos}, 2);
-  check.dtype({"cos_sin", cos}, kFloatTypes);
+void check_tables(const Checker& check, const Tensor& q, const char* name, const Tensor& cos, const Tensor& sin) {
+  check.tensor({name, cos}, 2);
+  check.dtype({name, cos}, kFloatTypes);
   check.shaped({"the sin of cos_sin", sin}, shape_of(cos));
   check.same_dtype({"the sin of cos_sin", sin}, {"the cos", cos});
   check.in_range("the number of frequencies in cos_sin", cos.size(1), 0, kMaxFrequencies);
-  check.require(2 * cos.size(1) <= q.size(-1), "cos_sin rotates ", 2 * cos.size(1),
+  check.require(2 * cos.size(1) <= q.size(-1), name, " rotates ", 2 * cos.size(1),
                 " channels, but q has a head_dim of ", q.size(-1));
 }
 
@@ -97,11 +97,11 @@ void check_positions(const ApplyParams& params) {
 
 }  // namespace
 
-void apply(const Context& context, const Tensor& q, const std::optional<Tensor>& k,
-           const Tensor& cos, const Tensor& sin, const ApplyOptions& options) {
-  const Checker check("rope.apply_", context);
+void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
+            const char* table_name, const Tensor& cos, const Tensor& sin, const ApplyOptions& options) {
+  const Context& context = check.context();
   check_heads(check, q, k);
-  check_tables(check, q, cos, sin);
+  check_tables(check, q, table_name, cos, sin);
 
   ApplyParams params{};
   params.q = heads_of(q);
@@ -121,8 +121,8 @@ void apply(const Context& context, const Tensor& q, const std::optional<Tensor>&
       "positions holds {} for token {} of batch entry {}, but cos_sin has {} rows");
   params.bad_axis = check.fault("axes holds {}, but positions has {} axes");
   bind_positions(check, q, options, params);
-  check.disjoint({{"q", q}, {"k", k}}, {{"cos_sin", cos},
-                                        {"cos_sin", sin},
+  check.disjoint({{"q", q}, {"k", k}}, {{table_name, cos},
+                                        {table_name, sin},
                                         {"positions", options.positions},
                                         {"axes", options.axes_tensor}});
 
@@ -130,6 +130,11 @@ void apply(const Context& context, const Tensor& q, const std::optional<Tensor>&
   if (params.q.count + params.k.count == 0) return;
   if (!context.device.is_cuda()) check_positions(params);
   run(context, params);
+}
+
+void apply(const Context& context, const Tensor& q, const std::optional<Tensor>& k,
+           const Tensor& cos, const Tensor& sin, const ApplyOptions& options) {
+  rotate(Checker("rope.apply_", context), q, k, "cos_sin", cos, sin, options);
 }
 
 }  // namespace skiptile::rope

@@ -69,6 +69,10 @@ struct ApplyParams {
   }
 };
 
+// apply(), for a caller that has its own name for the table.
+void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
+            const char* table_name, const Tensor& cos, const Tensor& sin, const ApplyOptions& options);
+
 void run_cuda(const Context& context, const ApplyParams& params);
 template <Isa>
 void run_cpu(const ApplyParams& params);

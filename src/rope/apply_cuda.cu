@@ -1,5 +1,6 @@
-// A row of threads rotates one token. It starts its loads of q and k, and while they fly gathers the
-// token's angles into shared memory, so every axis layout and table stride runs at the same speed.
+// A row of threads rotates one token. Each thread starts loading the same channels of a few heads,
+// and while those loads fly the row gathers the token's angles into shared memory. So every axis
+// layout and table stride runs at the same speed.
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 #include "rope/apply.h"
@@ -8,7 +9,7 @@ namespace skiptile::rope {
 namespace {
 
 constexpr int kBlockThreads = 128;
-constexpr int kMaxTokenThreads = 256;
+constexpr int kMaxTokenThreads = 256;  // unless one head alone needs more
 
 __device__ __forceinline__ void turn(float& x, float& y, float cos, float sin) {
   const float turned_x = fmaf(x, cos, -(y * sin));
@@ -16,80 +17,88 @@ __device__ __forceinline__ void turn(float& x, float& y, float cos, float sin) {
   x = turned_x;
 }
 
-// What a thread rotates at once: a vector from each half of the rotated channels. Both pairings
-// find whole pairs in it, so they share their loads and stores.
-template <DType kType>
+// A thread's share of a head: a vector from each half of the rotated channels. Both pairings find
+// whole pairs in it, so they share their loads and stores.
+template <DType kType, bool kAdjacent>
 struct VectorPiece {
+  using Element = Stored<kType>;
   static constexpr int kPairs = gpu::kPerVector<kType>;
 
   uint4* address;
   uint4 low;
   uint4 high;
-  int frequency;
 
-  __device__ void load(const ApplyParams& params, Stored<kType>* head, int64_t, int piece) {
-    frequency = piece * kPairs;
-    address = reinterpret_cast<uint4*>(head) + piece;
-    low = address[0];
-    high = address[params.frequencies / kPairs];
+  // The frequency of pair `at % kPairs` of piece `at / kPairs`.
+  __device__ static int frequency(int at, int frequencies) {
+    if (!kAdjacent) return at;
+    const int pair = at % kPairs;
+    return at / kPairs * (kPairs / 2) + pair % (kPairs / 2) + (pair < kPairs / 2 ? 0 : frequencies / 2);
+  }
+  // Where that angle is kept, such that neighbouring pieces read neighbouring banks.
+  __device__ static int slot(int at, int pieces) {
+    return 2 * (at % kPairs / 2 * pieces + at / kPairs) + at % 2;
   }
 
-  __device__ void rotate(const ApplyParams& params, const float2* angles) {
+  __device__ void load(const ApplyParams&, Element* head, int64_t, int piece, int pieces) {
+    address = reinterpret_cast<uint4*>(head) + piece;
+    low = address[0];
+    high = address[pieces];
+  }
+
+  __device__ void rotate(const float2* angles, int piece, int pieces) {
     float channels[2 * kPairs];
     gpu::unpack_vector<kType>(low, channels);
     gpu::unpack_vector<kType>(high, channels + kPairs);
-    if (params.adjacent) {
-      const float2* first = angles + frequency / 2;
-      const float2* second = first + params.frequencies / 2;
 #pragma unroll
-      for (int pair = 0; pair < kPairs; pair += 2) {
-        const float2* two = pair < kPairs / 2 ? first + pair : second + (pair - kPairs / 2);
-        const float4 angle = *reinterpret_cast<const float4*>(two);
-        turn(channels[2 * pair], channels[2 * pair + 1], angle.x, angle.y);
-        turn(channels[2 * pair + 2], channels[2 * pair + 3], angle.z, angle.w);
-      }
-    } else {
-#pragma unroll
-      for (int pair = 0; pair < kPairs; pair += 2) {
-        const float4 angle = *reinterpret_cast<const float4*>(angles + frequency + pair);
-        turn(channels[pair], channels[kPairs + pair], angle.x, angle.y);
-        turn(channels[pair + 1], channels[kPairs + pair + 1], angle.z, angle.w);
-      }
+    for (int pair = 0; pair < kPairs; pair += 2) {
+      const float4 two = reinterpret_cast<const float4*>(angles)[pair / 2 * pieces + piece];
+      const int x = kAdjacent ? 2 * pair : pair;
+      const int to_y = kAdjacent ? 1 : kPairs;
+      const int to_next = kAdjacent ? 2 : 1;
+      turn(channels[x], channels[x + to_y], two.x, two.y);
+      turn(channels[x + to_next], channels[x + to_next + to_y], two.z, two.w);
     }
     address[0] = gpu::pack_vector<kType>(channels);
-    address[params.frequencies / kPairs] = gpu::pack_vector<kType>(channels + kPairs);
+    address[pieces] = gpu::pack_vector<kType>(channels + kPairs);
   }
 };
 
 // One pair, for any alignment and channel stride.
 template <DType kType>
 struct ScalarPiece {
+  using Element = Stored<kType>;
   static constexpr int kPairs = 1;
 
-  Stored<kType>* address;
+  Element* address;
   int64_t to_y;
   float x;
   float y;
-  int frequency;
 
-  __device__ void load(const ApplyParams& params, Stored<kType>* head, int64_t stride, int piece) {
-    frequency = piece;
+  __device__ static int frequency(int at, int) { return at; }
+  __device__ static int slot(int at, int) { return at; }
+
+  __device__ void load(const ApplyParams& params, Element* head, int64_t stride, int piece,
+                       int pieces) {
     address = head + stride * (params.adjacent ? 2 * piece : piece);
-    to_y = stride * (params.adjacent ? 1 : params.frequencies);
+    to_y = stride * (params.adjacent ? 1 : pieces);
     x = load_float(address, kType, 0);
     y = load_float(address, kType, to_y);
   }
 
-  __device__ void rotate(const ApplyParams&, const float2* angles) {
-    turn(x, y, angles[frequency].x, angles[frequency].y);
+  __device__ void rotate(const float2* angles, int piece, int) {
+    turn(x, y, angles[piece].x, angles[piece].y);
     store_float(address, kType, 0, x);
     store_float(address, kType, to_y, y);
   }
 };
 
 // Returns false if one of this thread's frequencies has no table row.
-__device__ bool gather_angles(const ApplyParams& params, int batch, int token, float2* angles) {
-  for (int frequency = threadIdx.x; frequency < params.frequencies; frequency += blockDim.x) {
+template <class Piece>
+__device__ bool gather_angles(const ApplyParams& params, int batch, int token, int pieces,
+                              float2* angles) {
+#pragma unroll 1
+  for (unsigned at = threadIdx.x; at < params.frequencies; at += blockDim.x) {
+    const int frequency = Piece::frequency(at, params.frequencies);
     const int64_t row = params.row_of(params.axis_of(frequency), batch, token);
     if (row < 0) return false;
     const int64_t at_cos = row * params.cos.row_stride + frequency * params.cos.column_stride;
@@ -99,90 +108,93 @@ __device__ bool gather_angles(const ApplyParams& params, int batch, int token, f
       return float2{load_float(params.cos.data, dtype, at_cos),
                     load_float(params.sin.data, dtype, at_sin)};
     };
-    angles[frequency] = params.table_dtype == DType::kFloat32    ? read(DType::kFloat32)
-                        : params.table_dtype == DType::kBFloat16 ? read(DType::kBFloat16)
-                                                                 : read(DType::kFloat16);
+    angles[Piece::slot(at, pieces)] = params.table_dtype == DType::kFloat32 ? read(DType::kFloat32)
+                                      : params.table_dtype == DType::kBFloat16
+                                          ? read(DType::kBFloat16)
+                                          : read(DType::kFloat16);
   }
   return true;
 }
 
-template <DType kType, class Piece, int kPiecesInFlight>
-__global__ void __launch_bounds__(kMaxTokenThreads, kPiecesInFlight == 4 ? 2 : 4)
-    rotate_tokens(const __grid_constant__ ApplyParams params, const Divisor pieces_per_head) {
+// The grid's x counts tokens, and its y groups of `lanes * kHeadsInFlight` heads.
+template <class Piece, int kHeadsInFlight>
+__global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxTokenThreads), Piece::kPairs == 1 ? 1 : kHeadsInFlight == 2 ? 5 : kHeadsInFlight == 3 ? 4 : 3)
+    rotate_tokens(const __grid_constant__ ApplyParams params, const Divisor pieces, const int lanes, const int ahead) {
+  using Element = typename Piece::Element;
   extern __shared__ float4 all_angles[];
-  __shared__ bool warp_is_good[kMaxTokenThreads / gpu::kWarpSize];
+  __shared__ bool warp_is_good[kMaxFrequencies / gpu::kWarpSize];
   float2* angles = reinterpret_cast<float2*>(all_angles) + threadIdx.y * params.frequencies;
-
   const unsigned index = blockIdx.x * blockDim.y + threadIdx.y;
   const bool active = index < params.all_tokens;
   const auto [batch, token] = params.tokens.divide(active ? index : 0);
-  const int piece_count = active ? (params.q.count + params.k.count) * pieces_per_head.value() : 0;
-  auto* q = static_cast<Stored<kType>*>(params.q.data) + params.q.offset(batch, token, 0);
-  auto* k = static_cast<Stored<kType>*>(params.k.data) + params.k.offset(batch, token, 0);
-
-  Piece pieces[kPiecesInFlight];
-  const auto load_from = [&](int first) {
-#pragma unroll
-    for (int slot = 0; slot < kPiecesInFlight; ++slot) {
-      const int at = first + slot * blockDim.x;
-      if (at >= piece_count) break;
-      const auto [head, piece] = pieces_per_head.divide(at);
-      const bool in_q = head < params.q.count;
-      pieces[slot].load(params,
-                        in_q ? q + head * params.q.head_stride
-                             : k + (head - params.q.count) * params.k.head_stride,
-                        in_q ? params.q.channel_stride : params.k.channel_stride, piece);
+  // The angles wait on two loads in a row, so the first goes out before all the others.
+  if (ahead >= 0 && params.positions.present() && threadIdx.x < params.axis_count) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(params.positions.address(threadIdx.x, batch, token)));
+    if (ahead > 0 && index + ahead < params.all_tokens) {
+      const auto [b2, t2] = params.tokens.divide(index + ahead);
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(params.positions.address(threadIdx.x, b2, t2)));
     }
-  };
-  load_from(threadIdx.x);
+  }
+
+  const auto [lane, piece] = pieces.divide(threadIdx.x);
+  const int first_head = blockIdx.y * kHeadsInFlight * lanes + lane;
+  const int head_end = active && lane < lanes ? params.q.count + params.k.count : 0;
+  Element* q = static_cast<Element*>(params.q.data) + params.q.offset(batch, token, 0);
+  Element* k = static_cast<Element*>(params.k.data) + params.k.offset(batch, token, -params.q.count);
+  Piece held[kHeadsInFlight];
+#pragma unroll
+  for (int slot = 0; slot < kHeadsInFlight; ++slot) {
+    const int head = first_head + slot * lanes;
+    const bool in_q = head < params.q.count;
+    Element* start = (in_q ? q : k) + head * (in_q ? params.q.head_stride : params.k.head_stride);
+    const int64_t stride = in_q ? params.q.channel_stride : params.k.channel_stride;
+    if (head < head_end) held[slot].load(params, start, stride, piece, pieces.value());
+  }
 
   // A token with a bad position stays untouched, so all of its warps must hear of it.
-  const bool good = __all_sync(gpu::kAllLanes, active && gather_angles(params, batch, token, angles));
-  const int warps = blockDim.x / gpu::kWarpSize;
-  if (threadIdx.x % gpu::kWarpSize == 0) {
-    warp_is_good[threadIdx.y * warps + threadIdx.x / gpu::kWarpSize] = good;
-  }
+  const bool good = active && gather_angles<Piece>(params, batch, token, pieces.value(), angles);
   if (!__syncthreads_and(good)) {
+    const int warps = blockDim.x / gpu::kWarpSize;
+    bool* flags = warp_is_good + threadIdx.y * warps;
+    flags[threadIdx.x / gpu::kWarpSize] = __all_sync(gpu::kAllLanes, good);
+    __syncthreads();
     for (int warp = 0; warp < warps; ++warp) {
-      if (!warp_is_good[threadIdx.y * warps + warp]) return;
+      if (!flags[warp]) return;
     }
   }
-
-  for (int first = threadIdx.x; first < piece_count;) {
 #pragma unroll
-    for (int slot = 0; slot < kPiecesInFlight; ++slot) {
-      if (first + slot * blockDim.x < piece_count) pieces[slot].rotate(params, angles);
-    }
-    first += kPiecesInFlight * blockDim.x;
-    load_from(first);
+  for (int slot = 0; slot < kHeadsInFlight; ++slot) {
+    if (first_head + slot * lanes < head_end) held[slot].rotate(angles, piece, pieces.value());
   }
 }
 
-template <DType kType, class Piece, int kPiecesInFlight = 1>
+template <class Piece, int kHeadsInFlight = 2>
 void launch_rotation(const Context& context, const ApplyParams& params) {
-  const int pieces_per_head = params.frequencies / Piece::kPairs;
-  const int wanted = ceil_div((params.q.count + params.k.count) * pieces_per_head, kPiecesInFlight);
-  const int passes = ceil_div(wanted, kMaxTokenThreads);
-  const int token_threads = round_up(ceil_div(wanted, passes), gpu::kWarpSize);
-  const int tokens = greater((getenv("TUNE_B") ? atoi(getenv("TUNE_B")) : kBlockThreads) / token_threads, 1);
-  gpu::launch(context, rotate_tokens<kType, Piece, kPiecesInFlight>,
-              {gpu::grid_size(ceil_div(int64_t{params.all_tokens}, tokens)),
+  const int pieces = params.frequencies / Piece::kPairs;
+  const int all_lanes = ceil_div(params.q.count + params.k.count, kHeadsInFlight);
+  const int groups = ceil_div(all_lanes, greater(kMaxTokenThreads / pieces, 1));
+  const int lanes = ceil_div(all_lanes, groups);
+  const int token_threads = round_up(lanes * pieces, gpu::kWarpSize);
+  static const bool tuning = getenv("TUNE_B");
+  const int tokens = greater((tuning ? atoi(getenv("TUNE_B")) : kBlockThreads) / token_threads, 1);
+  gpu::launch(context, rotate_tokens<Piece, kHeadsInFlight>,
+              {dim3(gpu::grid_size(ceil_div(int64_t{params.all_tokens}, tokens)), groups),
                dim3(token_threads, tokens), tokens * params.frequencies * sizeof(float2)},
-              params, Divisor(pieces_per_head));
+              params, Divisor(pieces), lanes, tuning ? atoi(getenv("TUNE_A")) : 0);
 }
 
 }  // namespace
 
 void run_cuda(const Context& context, const ApplyParams& params) {
   with_float_type(params.dtype, [&](auto type) {
-    if (params.vector_aligned) {
-      const int tuned = getenv("TUNE_P") ? atoi(getenv("TUNE_P")) : 2;
-      if (tuned == 1) launch_rotation<type.value, VectorPiece<type.value>, 1>(context, params);
-      if (tuned == 2) launch_rotation<type.value, VectorPiece<type.value>, 2>(context, params);
-      if (tuned == 4) launch_rotation<type.value, VectorPiece<type.value>, 4>(context, params);
-    } else {
-      launch_rotation<type.value, ScalarPiece<type.value>>(context, params);
-    }
+    if (!params.vector_aligned) return launch_rotation<ScalarPiece<type.value>>(context, params);
+    with_bool(params.adjacent, [&](auto adjacent) {
+      static const bool tuning = getenv("TUNE_P");
+      const int tuned = tuning ? atoi(getenv("TUNE_P")) : 2;
+      if (tuned == 2) launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 2>(context, params);
+      if (tuned == 3) launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 3>(context, params);
+      if (tuned == 4) launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 4>(context, params);
+    });
   });
 }
 

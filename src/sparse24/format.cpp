@@ -15,7 +15,7 @@ FormatParams start(Operation operation, Extent extent, DType dtype) {
   params.extent = extent;
   params.element_bytes = size_of(dtype);
   params.encoding = Encoding::of(dtype);
-  params.vector_aligned = extent.columns % 8 == 0;
+  params.vector_aligned = extent.columns % 32 == 0;
   return params;
 }
 
@@ -24,6 +24,11 @@ Matrix bind(FormatParams& params, const Tensor& tensor, int packet = 8) {
   const int bytes = lesser(packet * size_of(tensor.dtype), 16);
   params.vector_aligned &= has_dense_rows(tensor) && row_alignment(tensor) >= bytes;
   return Matrix(tensor);
+}
+
+Meta bind_meta(FormatParams& params, const Checker& check, const Tensor& meta) {
+  params.vector_aligned &= has_dense_rows(meta);
+  return {check, meta};
 }
 
 }  // namespace
@@ -60,7 +65,7 @@ void compress(const Context& context, const Tensor& weight, const Tensor& values
   FormatParams params = start(Operation::kCompress, extent, weight.dtype);
   params.weight = bind(params, weight);
   params.values = bind(params, values, 4);
-  params.meta = Meta(check, meta);
+  params.meta = bind_meta(params, check, meta);
   params.too_dense = check.fault(
       weight.rank == 3 ? "weight has more than two non-zeros in the group of four at row {}, "
                          "column {} of matrix {}; prune it first"
@@ -82,7 +87,7 @@ void decompress(const Context& context, const Tensor& values, const Tensor& meta
   FormatParams params = start(Operation::kDecompress, extent, values.dtype);
   params.values = bind(params, values, 4);
   params.out = bind(params, out);
-  params.meta = Meta(check, meta);
+  params.meta = bind_meta(params, check, meta);
   check_nibbles(check, params.meta, extent);
   run(context, params);
 }
@@ -96,7 +101,7 @@ void mask(const Context& context, const Tensor& weight, const Tensor& meta) {
 
   FormatParams params = start(Operation::kMask, extent, weight.dtype);
   params.weight = params.out = bind(params, weight);
-  params.meta = Meta(check, meta);
+  params.meta = bind_meta(params, check, meta);
   check_nibbles(check, params.meta, extent);
   run(context, params);
 }

@@ -18,8 +18,9 @@ struct FormatParams {
   Matrix scores;
   Matrix values;
   Meta meta;
-  bool vector_aligned;  // every run of 8 columns is an aligned packet in each of the matrices
+  bool vector_aligned;  // rows are dense, aligned and fill whole words of meta
   FaultSite too_dense;
+  bool* found_too_dense;  // set by the GPU
 
   // Throws for a group given by its index among all the groups.
   void report_too_dense(int64_t index) const {

@@ -43,7 +43,7 @@ struct Encoding {
 };
 
 template <class V, class Bits>
-SKIPTILE_HD V constant(uint32_t value) {
+SKIPTILE_HD constexpr V constant(uint32_t value) {
   return static_cast<V>(V{} + static_cast<Bits>(value));
 }
 
@@ -82,7 +82,7 @@ SKIPTILE_HD Group<V> keep_top_two(const Group<V>& group, const Group<Rank>& rank
 
 // True, or in a vector all ones, where a group has three or four non-zeros.
 template <class Bits, class V>
-SKIPTILE_HD auto is_too_dense(const Group<V>& group, const Encoding& encoding) {
+SKIPTILE_HD constexpr auto is_too_dense(const Group<V>& group, const Encoding& encoding) {
   const V mask = constant<V, Bits>(encoding.magnitude_mask);
   const auto& [a, b, c, d] = group.column;
   const auto has_a = (a & mask) != 0, has_b = (b & mask) != 0;
@@ -91,7 +91,7 @@ SKIPTILE_HD auto is_too_dense(const Group<V>& group, const Encoding& encoding) {
 }
 
 template <class Bits, class V>
-SKIPTILE_HD Kept<V> compress_group(const Group<V>& group, const Encoding& encoding) {
+SKIPTILE_HD constexpr Kept<V> compress_group(const Group<V>& group, const Encoding& encoding) {
   const V mask = constant<V, Bits>(encoding.magnitude_mask);
   const auto& [a, b, c, d] = group.column;
   const auto has_a = (a & mask) != 0, has_b = (b & mask) != 0, has_c = (c & mask) != 0;

@@ -54,7 +54,7 @@ __device__ float pool_five(const Stored<kType>* window, bool sum) {
 }
 
 template <DType kType, Reading kReading>
-__global__ void __launch_bounds__(kWarps* gpu::kWarpSize)
+__global__ void __launch_bounds__(kWarps* gpu::kWarpSize, 12)
     pool_segments(const __grid_constant__ BlockScoresParams params, const int segment_blocks,
                   const Divisor segments, const Divisor rows, const int warp_count) {
   using Element = Stored<kType>;
@@ -114,9 +114,8 @@ void run_cuda(const Context& context, const BlockScoresParams& params) {
   const int stage_columns = (kStageBytes - 32) / size_of(params.dtype);
   const int staged_blocks = (stage_columns - (rules.overlap - 1)) / rules.step;
   const bool staged = params.score_strides[2] == 1 && staged_blocks >= gpu::kWarpSize;
-  const int tuned = getenv("TUNE_S") ? atoi(getenv("TUNE_S")) : kSegmentBlocks;
   const int segment_blocks =
-      staged ? lesser(tuned, staged_blocks / gpu::kWarpSize * gpu::kWarpSize) : kSegmentBlocks;
+      staged ? lesser(kSegmentBlocks, staged_blocks / gpu::kWarpSize * gpu::kWarpSize) : kSegmentBlocks;
   const int segments = ceil_div(params.blocks, segment_blocks);
   const int warps = gpu::grid_size(int64_t{params.heads} * params.rows * segments);
   with_float_type(params.dtype, [&](auto type) {

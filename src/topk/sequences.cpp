@@ -15,7 +15,7 @@ SequenceTable::SequenceTable(const Checker& check, const Sequences& sequences, i
   check.require(max_k || !cu_k, "cu_seqlens_k is given, so max_seqlen_k is needed");
 
   count_ = 1;
-  q_.total = static_cast<int>(total_q);
+  q_.total = total_q;
   q_.longest = static_cast<int>(max_q.value_or(total_q));
   q_.bad_offsets = check.fault(
       "cu_seqlens_q goes from {} to {} at sequence {}, but must not fall and must stay in [0, {}]");
@@ -25,7 +25,7 @@ SequenceTable::SequenceTable(const Checker& check, const Sequences& sequences, i
   k_.too_long = check.fault("by its cu_seqlens, sequence {} has {} keys, but max_seqlen_k is {}");
 
   if (!cu_q && !cu_k) {
-    k_.total = static_cast<int>(total_k.value_or(max_k.value_or(total_q)));
+    k_.total = total_k.value_or(max_k.value_or(total_q));
     k_.longest = static_cast<int>(max_k.value_or(k_.total));
     check.require(total_q <= q_.longest, "there are ", total_q, " queries, but max_seqlen_q is ",
                   q_.longest);
@@ -48,7 +48,7 @@ SequenceTable::SequenceTable(const Checker& check, const Sequences& sequences, i
   check.require(cu_k || total_k.value_or(total_q) == total_q, "k has ", total_k.value_or(0),
                 " tokens and q has ", total_q, ", so cu_seqlens_k is needed");
   k_.offsets = cu_k ? IndexView(*cu_k) : q_.offsets;
-  k_.total = static_cast<int>(total_k.value_or(kMaxInt32));
+  k_.total = total_k.value_or(INT64_MAX);
   k_.longest = static_cast<int>(max_k.value_or(q_.longest));
   if (!check.context().device.is_cuda()) report_faults(0, 1);
 }

@@ -13,7 +13,7 @@ inline constexpr int64_t kMaxTokens = 1 << 30;
 struct Sequence {
   int q_begin = 0;
   int q_length = 0;
-  int k_begin = 0;
+  int64_t k_begin = 0;
   int k_length = 0;
 
   SKIPTILE_HD bool holds(int row) const { return row >= q_begin && row - q_begin < q_length; }
@@ -36,7 +36,7 @@ class SequenceTable {
     const Span q = q_.span(index);
     const Span k = k_.span(index);
     if (!q_.fits(q) || !k_.fits(k) || q.length() > k.length()) return {};
-    return {static_cast<int>(q.begin), static_cast<int>(q.length()), static_cast<int>(k.begin),
+    return {static_cast<int>(q.begin), static_cast<int>(q.length()), k.begin,
             static_cast<int>(k.length())};
   }
 
@@ -75,7 +75,7 @@ class SequenceTable {
 
   struct Side {
     IndexView offsets;
-    int total = 0;
+    int64_t total = 0;
     int longest = 0;
     FaultSite bad_offsets;
     FaultSite too_long;

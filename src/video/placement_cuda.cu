@@ -6,12 +6,13 @@
 namespace skiptile::video {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
+constexpr int kRowsInFlight = 2;
 
 // The grid's x counts (batch, outer, inner), where inner is whichever of heads and token tiles lies
 // closer together in memory; its y counts the tensors.
-template <class Word, int kRowsInFlight>
-__global__ void __launch_bounds__(1024)
+template <class Word>
+__global__ void __launch_bounds__(kThreads)
     move_rows(const __grid_constant__ PlacementParams params, const Divisor inner_count,
               const Divisor outer_count) {
   const auto [rest, inner] = inner_count.divide(blockIdx.x);
@@ -48,12 +49,11 @@ __global__ void __launch_bounds__(1024)
 }  // namespace
 
 void run_cuda(const Context& context, const PlacementParams& params) {
-  const int rows_in_flight = getenv("TUNE_U") ? atoi(getenv("TUNE_U")) : 4;
-  const dim3 block = gpu::row_block(params.row.words, getenv("TUNE_T") ? atoi(getenv("TUNE_T")) : kThreads);
-  const int tiles = ceil_div(params.tokens, rows_in_flight * block.y);
+  const dim3 block = gpu::row_block(params.row.words, kThreads);
+  const int tiles = ceil_div(params.tokens, kRowsInFlight * block.y);
   const dim3 grid(gpu::grid_size(int64_t{tiles} * params.batch * params.heads), params.move_count);
   gpu::with_word(params.row.word_bytes, [&]<class Word>(Word) {
-    gpu::launch(context, rows_in_flight == 1 ? move_rows<Word, 1> : rows_in_flight == 2 ? move_rows<Word, 2> : rows_in_flight == 4 ? move_rows<Word, 4> : move_rows<Word, 8>, {grid, block}, params,
+    gpu::launch(context, move_rows<Word>, {grid, block}, params,
                 Divisor(params.heads_adjacent ? params.heads : tiles),
                 Divisor(params.heads_adjacent ? tiles : params.heads));
   });
