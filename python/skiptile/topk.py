@@ -43,7 +43,9 @@ class Config:
                 f"{self.local_blocks}, but must be at most topk {self.topk}"
             )
         if self.pooling not in ("max", "sum"):
-            raise ValueError(f'topk.Config: pooling is {self.pooling!r}, but must be "max" or "sum"')
+            raise ValueError(
+                f'topk.Config: pooling is {self.pooling!r}, but must be "max" or "sum"'
+            )
 
 
 def _fields(operation: str, config: Config) -> tuple[int, int, int, int, int, int, str]:

@@ -65,7 +65,8 @@ Device device_of(DLDevice device) {
 
 template <>
 Tensor from_any(const TVMFFIAny& value) {
-  if (value.type_index == kTVMFFIShape) {  // a NumPy array: address, type code, bits, shape, strides
+  if (value.type_index ==
+      kTVMFFIShape) {  // a NumPy array: address, type code, bits, shape, strides
     const Integers words = from_any<Integers>(value);
     const int rank = static_cast<int>(words.size() - 3) / 2;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)

@@ -96,13 +96,13 @@ void invoke(Result (*function)(const Context&, Parameters...), std::span<const T
 
 }  // namespace skiptile::ffi
 
-#define SKIPTILE_EXPORT(name, function)                                                \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, \
-                                                     int32_t count, TVMFFIAny* result) { \
-    try {                                                                              \
+#define SKIPTILE_EXPORT(name, function)                                                   \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* arguments,   \
+                                                     int32_t count, TVMFFIAny* result) {  \
+    try {                                                                                 \
       ::skiptile::ffi::invoke(function, {arguments, static_cast<size_t>(count)}, result); \
-      return 0;                                                                        \
-    } catch (...) {                                                                    \
-      return ::skiptile::ffi::raise_current_exception();                               \
-    }                                                                                  \
+      return 0;                                                                           \
+    } catch (...) {                                                                       \
+      return ::skiptile::ffi::raise_current_exception();                                  \
+    }                                                                                     \
   }

@@ -26,15 +26,15 @@ std::string axis_digits(std::string_view layout, ffi::Integers sections) {
   return digits;
 }
 
-void apply_to_table(const Checker& check, const Tensor& q, const OptionalTensor& k,
-                    Argument table, const ApplyOptions& options) {
+void apply_to_table(const Checker& check, const Tensor& q, const OptionalTensor& k, Argument table,
+                    const ApplyOptions& options) {
   check.tensor(table, 2);
   const Tensor& cos_sin = *table.tensor;
   const int64_t width = cos_sin.size(1);
   check.require(width % 2 == 0, table.name, " has ", width,
                 " columns, but needs an even number: cosines, then sines");
-  rotate(check, q, k, table.name, cos_sin.slice(1, 0, width / 2), cos_sin.slice(1, width / 2, width),
-        options);
+  rotate(check, q, k, table.name, cos_sin.slice(1, 0, width / 2),
+         cos_sin.slice(1, width / 2, width), options);
 }
 
 void apply_any(const Context& context, const Tensor& q, const OptionalTensor& k,
@@ -76,7 +76,8 @@ void apply_flat(const Context& context, const Tensor& q, const Tensor& k, const 
   check.require(2 * int64_t{count} == rotary_dim, "mrope_section ", sections, " sums to ", count,
                 ", but the sections must sum to half of rotary_dim ", rotary_dim);
 
-  ApplyOptions options{.positions = positions, .pairing = neox ? Pairing::kHalf : Pairing::kAdjacent};
+  ApplyOptions options{.positions = positions,
+                       .pairing = neox ? Pairing::kHalf : Pairing::kAdjacent};
   if (axis_map) {
     check.tensor({"axis_map", axis_map}, 1);
     check.require(axis_map->size(0) >= count, "axis_map has ", axis_map->size(0),

@@ -60,7 +60,8 @@ class BoundedSum {
 
   int64_t common_step(int first) const {
     int64_t divisor = 0;
-    for (int index = first; index < count_; ++index) divisor = std::gcd(divisor, terms_[index].step);
+    for (int index = first; index < count_; ++index)
+      divisor = std::gcd(divisor, terms_[index].step);
     return divisor;
   }
 

@@ -21,7 +21,8 @@ void run_ranges(int64_t count, int64_t cost, bool uneven, RangeBody body, const 
   const int64_t grain = ceil_div(kGrainBytes, std::max<int64_t>(cost, 1));
   const int64_t threads = std::min<int64_t>(thread_count(), count / grain);
   if (threads <= 1) return body(closure, 0, count);
-  const int64_t length = uneven ? std::max(grain, count / (64 * threads)) : ceil_div(count, threads);
+  const int64_t length =
+      uneven ? std::max(grain, count / (64 * threads)) : ceil_div(count, threads);
   // The team keeps its full size even for few ranges, because libgomp ends the threads it drops.
   if (uneven) {
 #pragma omp parallel for schedule(dynamic)

@@ -131,8 +131,8 @@ std::vector<int64_t> read_indices(const Context& context, const Tensor& indices)
   const int bytes = size_of(indices.dtype);
   const int64_t stride = count == 1 ? 1 : indices.stride(0);
   const int64_t distinct = stride == 0 ? 1 : count;
-  const auto* lowest =
-      static_cast<const std::byte*>(indices.data) + lesser<int64_t>(stride, 0) * (count - 1) * bytes;
+  const auto* lowest = static_cast<const std::byte*>(indices.data) +
+                       lesser<int64_t>(stride, 0) * (count - 1) * bytes;
   std::vector<int64_t> raw(distinct);
   const cudaStream_t stream = stream_of(context);
   check_cuda(std::abs(stride) <= 1

@@ -9,8 +9,12 @@ namespace skiptile::rope {
 namespace {
 
 Heads heads_of(const Tensor& x) {
-  return {x.data,        static_cast<int>(x.size(-2)), x.rank == 4 ? x.stride(0) : 0,
-          x.stride(-3), x.stride(-2),                 x.stride(-1)};
+  return {x.data,
+          static_cast<int>(x.size(-2)),
+          x.rank == 4 ? x.stride(0) : 0,
+          x.stride(-3),
+          x.stride(-2),
+          x.stride(-1)};
 }
 
 void check_heads(const Checker& check, const Tensor& q, const std::optional<Tensor>& k) {
@@ -27,7 +31,8 @@ void check_heads(const Checker& check, const Tensor& q, const std::optional<Tens
   check.in_range("the number of heads of k", k->size(-2), 0, 1 << 15);
 }
 
-void check_tables(const Checker& check, const Tensor& q, const char* name, const Tensor& cos, const Tensor& sin) {
+void check_tables(const Checker& check, const Tensor& q, const char* name, const Tensor& cos,
+                  const Tensor& sin) {
   check.tensor({name, cos}, 2);
   check.dtype({name, cos}, kFloatTypes);
   check.shaped({"the sin of cos_sin", sin}, shape_of(cos));
@@ -98,7 +103,8 @@ void check_positions(const ApplyParams& params) {
 }  // namespace
 
 void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
-            const char* table_name, const Tensor& cos, const Tensor& sin, const ApplyOptions& options) {
+            const char* table_name, const Tensor& cos, const Tensor& sin,
+            const ApplyOptions& options) {
   const Context& context = check.context();
   check_heads(check, q, k);
   check_tables(check, q, table_name, cos, sin);
@@ -117,8 +123,8 @@ void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& 
   params.sin = {sin.data, sin.stride(0), sin.stride(1)};
   params.table_dtype = cos.dtype;
   params.table_rows = cos.size(0);
-  params.bad_position = check.fault(
-      "positions holds {} for token {} of batch entry {}, but cos_sin has {} rows");
+  params.bad_position =
+      check.fault("positions holds {} for token {} of batch entry {}, but cos_sin has {} rows");
   params.bad_axis = check.fault("axes holds {}, but positions has {} axes");
   bind_positions(check, q, options, params);
   check.disjoint({{"q", q}, {"k", k}}, {{table_name, cos},

@@ -32,8 +32,8 @@ struct ApplyParams {
   Heads q;
   Heads k;
   DType dtype;
-  int all_tokens;      // of the whole batch
-  Divisor tokens;      // of one batch entry
+  int all_tokens;  // of the whole batch
+  Divisor tokens;  // of one batch entry
   int frequencies;
   bool adjacent;
   bool vector_aligned;  // both halves of the rotated channels are whole 16-byte vectors
@@ -71,7 +71,8 @@ struct ApplyParams {
 
 // apply(), for a caller that has its own name for the table.
 void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
-            const char* table_name, const Tensor& cos, const Tensor& sin, const ApplyOptions& options);
+            const char* table_name, const Tensor& cos, const Tensor& sin,
+            const ApplyOptions& options);
 
 void run_cuda(const Context& context, const ApplyParams& params);
 template <Isa>

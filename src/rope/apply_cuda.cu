@@ -32,7 +32,8 @@ struct VectorPiece {
   __device__ static int frequency(int at, int frequencies) {
     if (!kAdjacent) return at;
     const int pair = at % kPairs;
-    return at / kPairs * (kPairs / 2) + pair % (kPairs / 2) + (pair < kPairs / 2 ? 0 : frequencies / 2);
+    return at / kPairs * (kPairs / 2) + pair % (kPairs / 2) +
+           (pair < kPairs / 2 ? 0 : frequencies / 2);
   }
   // Where that angle is kept, such that neighbouring pieces read neighbouring banks.
   __device__ static int slot(int at, int pieces) {
@@ -118,8 +119,13 @@ __device__ bool gather_angles(const ApplyParams& params, int batch, int token, i
 
 // The grid's x counts tokens, and its y groups of `lanes * kHeadsInFlight` heads.
 template <class Piece, int kHeadsInFlight>
-__global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxTokenThreads), Piece::kPairs == 1 ? 1 : kHeadsInFlight == 2 ? 5 : kHeadsInFlight == 3 ? 4 : 3)
-    rotate_tokens(const __grid_constant__ ApplyParams params, const Divisor pieces, const int lanes, const int ahead) {
+__global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxTokenThreads),
+                                  Piece::kPairs == 1    ? 1
+                                  : kHeadsInFlight == 2 ? 5
+                                  : kHeadsInFlight == 3 ? 4
+                                                        : 3)
+    rotate_tokens(const __grid_constant__ ApplyParams params, const Divisor pieces, const int lanes,
+                  const int ahead) {
   using Element = typename Piece::Element;
   extern __shared__ float4 all_angles[];
   __shared__ bool warp_is_good[kMaxFrequencies / gpu::kWarpSize];
@@ -129,7 +135,8 @@ __global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxT
   const auto [batch, token] = params.tokens.divide(active ? index : 0);
   // The angles wait on two loads in a row, so the first goes out before all the others.
   if (ahead >= 0 && params.positions.present() && threadIdx.x < params.axis_count) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(params.positions.address(threadIdx.x, batch, token)));
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(params.positions.address(threadIdx.x, batch, token)));
     if (ahead > 0 && index + ahead < params.all_tokens) {
       const auto [b2, t2] = params.tokens.divide(index + ahead);
       asm volatile("prefetch.global.L2 [%0];" ::"l"(params.positions.address(threadIdx.x, b2, t2)));
@@ -140,7 +147,8 @@ __global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxT
   const int first_head = blockIdx.y * kHeadsInFlight * lanes + lane;
   const int head_end = active && lane < lanes ? params.q.count + params.k.count : 0;
   Element* q = static_cast<Element*>(params.q.data) + params.q.offset(batch, token, 0);
-  Element* k = static_cast<Element*>(params.k.data) + params.k.offset(batch, token, -params.q.count);
+  Element* k =
+      static_cast<Element*>(params.k.data) + params.k.offset(batch, token, -params.q.count);
   Piece held[kHeadsInFlight];
 #pragma unroll
   for (int slot = 0; slot < kHeadsInFlight; ++slot) {
@@ -191,9 +199,12 @@ void run_cuda(const Context& context, const ApplyParams& params) {
     with_bool(params.adjacent, [&](auto adjacent) {
       static const bool tuning = getenv("TUNE_P");
       const int tuned = tuning ? atoi(getenv("TUNE_P")) : 2;
-      if (tuned == 2) launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 2>(context, params);
-      if (tuned == 3) launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 3>(context, params);
-      if (tuned == 4) launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 4>(context, params);
+      if (tuned == 2)
+        launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 2>(context, params);
+      if (tuned == 3)
+        launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 3>(context, params);
+      if (tuned == 4)
+        launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 4>(context, params);
     });
   });
 }

@@ -22,7 +22,8 @@ int fill_axis_map(const Checker& check, AxisLayout layout, std::span<const int64
                   std::span<int64_t, kMaxFrequencies> axes) {
   const bool chunked = layout == AxisLayout::kChunked;
   check.require(chunked ? !sections.empty() && sections.size() <= kMaxAxes : sections.size() == 3,
-                "sections has ", std::ssize(sections), " entries, but this layout takes ", chunked ? "1 to 4" : "3");
+                "sections has ", std::ssize(sections), " entries, but this layout takes ",
+                chunked ? "1 to 4" : "3");
   int64_t count = 0;
   for (const int64_t section : sections) {
     check.in_range("one of the sections", section, 0, kMaxFrequencies);

@@ -130,8 +130,9 @@ void run_cuda(const Context& context, const GatherParams& params) {
     const int most = kBlocksPerMultiprocessor * gpu::device_info(context.device).multiprocessors;
     const int64_t rows = greater<int64_t>(params.out_rows, 1);
     const int64_t block_rows = round_up(ceil_div(rows, most), block.y);
-    gpu::launch(context, gather_prompts<Word>, {gpu::grid_size(ceil_div(rows, block_rows)), kThreads},
-                params, block.x, block_rows);
+    gpu::launch(context, gather_prompts<Word>,
+                {gpu::grid_size(ceil_div(rows, block_rows)), kThreads}, params, block.x,
+                block_rows);
   });
 }
 

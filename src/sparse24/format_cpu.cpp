@@ -51,7 +51,8 @@ class Strip {
   SKIPTILE_HD V load_nibbles(const Matrix& meta) const {
     cpu::Vector<uint32_t, kGroups / 8> words{};
     for (int word = 0; word < kGroups / 8; ++word) {
-      if (8 * word < groups_) words[word] = *meta.at<uint32_t>(batch_, row_, first_group_ / 8 + word);
+      if (8 * word < groups_)
+        words[word] = *meta.at<uint32_t>(batch_, row_, first_group_ / 8 + word);
     }
     const auto bytes = __builtin_convertvector(bits_as<MetaBytes>(words), NibblePairs);
     return bits_as<V>((bytes & 15) | (bytes >> 4) << (8 * sizeof(Bits)));
@@ -71,8 +72,9 @@ class Strip {
     constexpr int kPartGroups = cpu::kLanes;
     using Part = cpu::Vector<Bits, kPartGroups>;
     float widened[kColumns] = {};
-    cpu::read_floats(scores.data, scores.dtype, scores.offset(batch_, row_, 4 * int64_t{first_group_}),
-                     scores.column_stride, 4 * int64_t{groups_}, widened);
+    cpu::read_floats(scores.data, scores.dtype,
+                     scores.offset(batch_, row_, 4 * int64_t{first_group_}), scores.column_stride,
+                     4 * int64_t{groups_}, widened);
     Part kept[4][kGroups / kPartGroups];
     for (int64_t part = 0; part < kGroups / kPartGroups; ++part) {
       cpu::Words vectors[4];
@@ -154,8 +156,9 @@ void visit_rows(const FormatParams& shared, int64_t begin, int64_t end, const Bo
 
 template <class Bits, class Body>
 void for_each_strip(const FormatParams& params, const Body& body) {
-  cpu::parallel_for(params.extent.all_rows(), params.extent.columns * sizeof(Bits),
-                    [&](int64_t begin, int64_t end) { visit_rows<Bits>(params, begin, end, body); });
+  cpu::parallel_for(
+      params.extent.all_rows(), params.extent.columns * sizeof(Bits),
+      [&](int64_t begin, int64_t end) { visit_rows<Bits>(params, begin, end, body); });
 }
 
 // A pass of its own, so that nothing is written when the weight is refused.
@@ -164,13 +167,14 @@ void check_sparsity(const FormatParams& shared) {
   const int64_t none = shared.extent.all_rows() * shared.extent.groups();
   const auto find_first = [&](int64_t begin, int64_t end) {
     int64_t found = none;
-    visit_rows<Bits>(shared, begin, end, [&](auto& params, const Strip<Bits>& strip, int64_t first) {
-      const auto bad = is_too_dense<Bits>(strip.load_dense(params.weight), params.encoding);
-      if (!cpu::any(bad)) return;
-      for (int lane = 0; lane < Strip<Bits>::kGroups; ++lane) {
-        if (bad[lane]) found = lesser(found, first + lane);
-      }
-    });
+    visit_rows<Bits>(
+        shared, begin, end, [&](auto& params, const Strip<Bits>& strip, int64_t first) {
+          const auto bad = is_too_dense<Bits>(strip.load_dense(params.weight), params.encoding);
+          if (!cpu::any(bad)) return;
+          for (int lane = 0; lane < Strip<Bits>::kGroups; ++lane) {
+            if (bad[lane]) found = lesser(found, first + lane);
+          }
+        });
     return found;
   };
   const int64_t first = cpu::parallel_min(shared.extent.all_rows(),

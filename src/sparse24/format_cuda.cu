@@ -72,7 +72,8 @@ struct Octet {
       run = {};
 #pragma unroll
       for (int at = 0; at < kCount; ++at) {
-        if (at < groups * kCount / 2) run.set(at, *matrix.at<Bits>(batch, row, index() * kCount + at));
+        if (at < groups * kCount / 2)
+          run.set(at, *matrix.at<Bits>(batch, row, index() * kCount + at));
       }
     }
   }
@@ -90,7 +91,8 @@ struct Octet {
   }
 
   __device__ uint8_t& meta_byte(const Meta& meta) const {
-    auto* bytes = reinterpret_cast<uint8_t*>(meta.words.at<uint32_t>(batch, row, kAligned ? 0 : index() >> 2));
+    auto* bytes = reinterpret_cast<uint8_t*>(
+        meta.words.at<uint32_t>(batch, row, kAligned ? 0 : index() >> 2));
     return kAligned ? (bytes + first)[step] : bytes[index() & 3];
   }
 
@@ -179,7 +181,8 @@ struct Compress {
     auto values = pick(words, nibbles[0], nibbles[1]);
     if (nibbles[0] == 0 || nibbles[1] == 0) {
       const int64_t row = int64_t{octet.batch} * params.extent.rows + octet.row;
-      record_too_dense(params, row * params.extent.groups() + 2 * octet.index() + (nibbles[0] != 0));
+      record_too_dense(params,
+                       row * params.extent.groups() + 2 * octet.index() + (nibbles[0] != 0));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (nibbles[half] != 0) continue;
@@ -217,13 +220,14 @@ struct Compress {
         return (nibble & 3) * 0x22 + (nibble & 12) * 0x880 + 0x1010;
       };
       return {{{__byte_perm(words[0], words[1], bytes(first)),
-                                            __byte_perm(words[2], words[3], bytes(second))}}};
+                __byte_perm(words[2], words[3], bytes(second))}}};
     } else {
       const auto column = [&](int group, uint32_t at) {
         const uint32_t* four = &words[4 * group];
         return at & 2 ? (at & 1 ? four[3] : four[2]) : (at & 1 ? four[1] : four[0]);
       };
-      return {{{column(0, first), column(0, first >> 2), column(1, second), column(1, second >> 2)}}};
+      return {
+          {{column(0, first), column(0, first >> 2), column(1, second), column(1, second >> 2)}}};
     }
   }
 };
@@ -314,7 +318,8 @@ void launch_work(const Context& context, const FormatParams& params) {
     const int threads = ceil_div(4 * params.extent.meta_words(), kInFlight<aligned.value>);
     const int runs = ceil_div(threads, kThreads);
     const int along = ceil_div(threads, runs);
-    const dim3 block = gpu::row_block(along > 16 ? round_up(along, gpu::kWarpSize) : along, kThreads);
+    const dim3 block =
+        gpu::row_block(along > 16 ? round_up(along, gpu::kWarpSize) : along, kThreads);
     const int row_tiles = ceil_div(params.extent.rows, block.y);
     gpu::launch(context, for_each_octet<Work, aligned.value>,
                 {gpu::grid_size(int64_t{params.extent.batches} * row_tiles * runs), block}, params,

@@ -101,7 +101,12 @@ SKIPTILE_HD constexpr Kept<V> compress_group(const Group<V>& group, const Encodi
   const V high_column = high_is_b   ? constant<V, Bits>(1 << 2)
                         : high_is_c ? constant<V, Bits>(2 << 2)
                                     : constant<V, Bits>(3 << 2);
-  return {has_a ? a : has_b ? b : c, high_is_b ? b : high_is_c ? c : d,
+  return {has_a   ? a
+          : has_b ? b
+                  : c,
+          high_is_b   ? b
+          : high_is_c ? c
+                      : d,
           static_cast<V>(low_column | high_column)};
 }
 
@@ -109,8 +114,14 @@ template <class V>
 SKIPTILE_HD Group<V> expand_group(const Kept<V>& kept) {
   const V low = kept.nibble & 3;
   const V high = kept.nibble & 12;
-  return {{low == 0 ? kept.low : V{}, low == 1 ? kept.low : high == 4 ? kept.high : V{},
-           low == 2 ? kept.low : high == 8 ? kept.high : V{}, high == 12 ? kept.high : V{}}};
+  return {{low == 0 ? kept.low : V{},
+           low == 1    ? kept.low
+           : high == 4 ? kept.high
+                       : V{},
+           low == 2    ? kept.low
+           : high == 8 ? kept.high
+                       : V{},
+           high == 12 ? kept.high : V{}}};
 }
 
 template <class V>

@@ -37,10 +37,11 @@ bool has_bad_nibble(const Meta& meta, Extent extent, int batch, int row) {
 Meta::Meta(const Checker& check, const Tensor& meta)
     : words(meta),
       bad_nibble(check.fault(
-          meta.rank == 3 ? "meta holds the nibble {} at row {}, column {} of matrix {}, but only 4, "
-                           "8, 9, 12, 13 and 14 name two columns"
-                         : "meta holds the nibble {} at row {}, column {}, but only 4, 8, 9, 12, 13 "
-                           "and 14 name two columns")) {}
+          meta.rank == 3
+              ? "meta holds the nibble {} at row {}, column {} of matrix {}, but only 4, "
+                "8, 9, 12, 13 and 14 name two columns"
+              : "meta holds the nibble {} at row {}, column {}, but only 4, 8, 9, 12, 13 "
+                "and 14 name two columns")) {}
 
 Extent check_dense(const Checker& check, Argument dense) { return check_matrix(check, dense, 1); }
 
@@ -67,10 +68,11 @@ void check_nibbles(const Checker& check, const Meta& meta, Extent extent) {
   const int64_t none = extent.all_rows();
   const auto batch_of = [&](int64_t index) { return static_cast<int>(index / extent.rows); };
   const auto row_of = [&](int64_t index) { return static_cast<int>(index % extent.rows); };
-  const int64_t first = cpu::parallel_min(none, extent.groups(), none, [&](int64_t at, int64_t end) {
-    while (at < end && !has_bad_nibble(meta, extent, batch_of(at), row_of(at))) ++at;
-    return at < end ? at : none;
-  });
+  const int64_t first =
+      cpu::parallel_min(none, extent.groups(), none, [&](int64_t at, int64_t end) {
+        while (at < end && !has_bad_nibble(meta, extent, batch_of(at), row_of(at))) ++at;
+        return at < end ? at : none;
+      });
   for (int group = 0; first != none && group < extent.groups(); ++group) {
     const int batch = batch_of(first);
     meta.accept(meta.nibble(batch, row_of(first), group), batch, row_of(first), group);

@@ -20,8 +20,9 @@ void add_product(const Context& context, const Tensor& d, const Tensor& values, 
   check.disjoint({{"d", d}}, {{"values", values}, {"meta", meta}, {"b", b}});
   if (extent.empty() || d.elements() == 0) return;
 
-  const ProductParams params{extent,           static_cast<int>(b.size(-2)), Matrix(values),
-                             Meta(check, meta), Matrix(b),                    Matrix(d)};
+  const ProductParams params{extent,         static_cast<int>(b.size(-2)),
+                             Matrix(values), Meta(check, meta),
+                             Matrix(b),      Matrix(d)};
   check_nibbles(check, params.meta, extent);
   run(context, params);
 }

@@ -27,7 +27,8 @@ struct ProductParams {
     store_float(d.data, d.dtype, offset, load_float(d.data, d.dtype, offset) + sum);
   }
   SKIPTILE_HD void add_to_d(int64_t offset, uint32_t sum) const {
-    if (d.dtype != DType::kInt32) return add_to_d(offset, static_cast<float>(static_cast<int>(sum)));
+    if (d.dtype != DType::kInt32)
+      return add_to_d(offset, static_cast<float>(static_cast<int>(sum)));
     static_cast<uint32_t*>(d.data)[offset] += sum;
   }
 };

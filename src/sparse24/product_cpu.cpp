@@ -109,8 +109,8 @@ void multiply(const ProductParams& params) {
   const int64_t across = ceil_div(params.b_rows, Work::kWidth);
   // Tall tiles share the cost of transposing b, but every thread should get one.
   const int64_t wanted = ceil_div(int64_t{cpu::thread_count()}, across * extent.batches);
-  const int rows = static_cast<int>(
-      clamped<int64_t>(ceil_div(int64_t{extent.rows}, wanted), 32, Work::kRows));
+  const int rows =
+      static_cast<int>(clamped<int64_t>(ceil_div(int64_t{extent.rows}, wanted), 32, Work::kRows));
   const int64_t down = ceil_div(extent.rows, rows);
   const int64_t cost = int64_t{rows} * extent.columns * kVectors;
   cpu::parallel_for_uneven(extent.batches * down * across, cost, [&](int64_t begin, int64_t end) {

@@ -1,5 +1,5 @@
-// A plain tiled product on CUDA cores. A warp owns 8 rows of A, and each kept element scales the row
-// of b's transposed panel that its column names.
+// A plain tiled product on CUDA cores. A warp owns 8 rows of A, and each kept element scales the
+// row of b's transposed panel that its column names.
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 #include "sparse24/product.h"
@@ -33,7 +33,8 @@ __device__ KeptPair<Sum> read_group(const ProductParams& params, int batch, int 
   const int first = group % kPanelGroups * 4;
   const KeptPair<Sum> pair{params.read<Sum>(values, values.offset(batch, row, 2 * group)),
                            params.read<Sum>(values, values.offset(batch, row, 2 * group + 1)),
-                           first + static_cast<int>(nibble & 3), first + static_cast<int>(nibble >> 2)};
+                           first + static_cast<int>(nibble & 3),
+                           first + static_cast<int>(nibble >> 2)};
   return params.meta.accept(nibble, batch, row, group) ? pair : nothing;
 }
 
@@ -60,7 +61,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (int at = 0; at < 4; ++at) {
         const int b_row = first_b_row + 4 * slot + at;
         const bool inside = b_row < params.b_rows && column + lane < params.extent.columns;
-        four[at] = inside ? params.read<Sum>(params.b, params.b.offset(batch, b_row, column + lane)) : 0;
+        four[at] =
+            inside ? params.read<Sum>(params.b, params.b.offset(batch, b_row, column + lane)) : 0;
       }
       panel[lane][slot] = four;
     }

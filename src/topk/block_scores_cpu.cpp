@@ -66,22 +66,23 @@ void pool_row(const BlockScoresParams& params, int64_t row_offset, int end, floa
 template <>
 void run_cpu<cpu::kIsa>(const BlockScoresParams& shared) {
   const int64_t cost = int64_t{4} * shared.blocks + int64_t{2} * shared.columns;
-  cpu::parallel_for_uneven(int64_t{shared.heads} * shared.rows, cost, [&](int64_t begin, int64_t end) {
-    const BlockScoresParams params = shared;  // a copy, which stores to `out` cannot alias
-    for (int64_t index = begin; index < end; ++index) {
-      const int64_t head = index / params.rows;
-      const int row = static_cast<int>(index % params.rows);
-      const int own = params.own_block(row);
-      const int pooled_end = params.pooled_end(own);
-      float* out = params.out + head * params.out_strides[0] + row * params.out_strides[1];
-      pool_row(params, head * params.score_strides[0] + row * params.score_strides[1], pooled_end,
-               out);
-      for (int block = 0; block < params.blocks; ++block) {
-        float& result = out[block * params.out_strides[2]];
-        result = params.finish(block, own, block < pooled_end ? result : 0.0F);
-      }
-    }
-  });
+  cpu::parallel_for_uneven(
+      int64_t{shared.heads} * shared.rows, cost, [&](int64_t begin, int64_t end) {
+        const BlockScoresParams params = shared;  // a copy, which stores to `out` cannot alias
+        for (int64_t index = begin; index < end; ++index) {
+          const int64_t head = index / params.rows;
+          const int row = static_cast<int>(index % params.rows);
+          const int own = params.own_block(row);
+          const int pooled_end = params.pooled_end(own);
+          float* out = params.out + head * params.out_strides[0] + row * params.out_strides[1];
+          pool_row(params, head * params.score_strides[0] + row * params.score_strides[1],
+                   pooled_end, out);
+          for (int block = 0; block < params.blocks; ++block) {
+            float& result = out[block * params.out_strides[2]];
+            result = params.finish(block, own, block < pooled_end ? result : 0.0F);
+          }
+        }
+      });
 }
 
 }  // namespace skiptile::topk

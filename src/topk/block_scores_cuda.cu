@@ -115,7 +115,8 @@ void run_cuda(const Context& context, const BlockScoresParams& params) {
   const int staged_blocks = (stage_columns - (rules.overlap - 1)) / rules.step;
   const bool staged = params.score_strides[2] == 1 && staged_blocks >= gpu::kWarpSize;
   const int segment_blocks =
-      staged ? lesser(kSegmentBlocks, staged_blocks / gpu::kWarpSize * gpu::kWarpSize) : kSegmentBlocks;
+      staged ? lesser(kSegmentBlocks, staged_blocks / gpu::kWarpSize * gpu::kWarpSize)
+             : kSegmentBlocks;
   const int segments = ceil_div(params.blocks, segment_blocks);
   const int warps = gpu::grid_size(int64_t{params.heads} * params.rows * segments);
   with_float_type(params.dtype, [&](auto type) {

@@ -32,8 +32,8 @@ class Cursor {
   const std::byte* source(const WordRows& from) const {
     if (params_.head_kinds(batch_, head()) == 0) return from.row(batch_, token(), head());
     const bool placing = params_.direction == Direction::kPlace;
-    return from.row(batch_, placing ? params_.order.original(token()) : params_.order.placed(token()),
-                    head());
+    return from.row(
+        batch_, placing ? params_.order.original(token()) : params_.order.placed(token()), head());
   }
 
  private:

@@ -1,5 +1,5 @@
-// A block moves a run of one head's tokens that are consecutive in the placed order. In the original
-// order those are a few runs too, one for each frame, so both sides stay friendly to DRAM.
+// A block moves a run of one head's tokens that are consecutive in the placed order. In the
+// original order those are a few runs too, one for each frame, so both sides stay friendly to DRAM.
 #include "cuda/launch.cuh"
 #include "video/placement.h"
 
