@@ -1,3 +1,4 @@
+// Merges a token's angles once, then rotates its heads while it prefetches the next token's.
 #include "cpu/convert.h"
 #include "cpu/threads.h"
 #include "rope/apply.h"
@@ -7,84 +8,168 @@ namespace {
 
 using cpu::Floats;
 using cpu::kLanes;
+using cpu::Words;
 
-// One token's cosines and sines, each from the table row of its frequency's axis.
+constexpr int kCacheLine = 64;
+
+// One token's cosines and sines, each from the table row of its frequency's axis. Each run of
+// 2 * kLanes among the first `split` frequencies has its even ones first.
 class Angles {
  public:
-  explicit Angles(const ApplyParams& params) : params_(params) {
-    for (int frequency = 0; frequency < params.frequencies; ++frequency) {
-      axes_[frequency] = static_cast<int>(params.axis_of(frequency));
-      used_[axes_[frequency]] = true;
+  Angles(const ApplyParams& params, int split)
+      : params_(params), split_(split), element_bytes_(size_of(params.table_dtype)) {
+    for (int j = 0; j < params.frequencies; ++j) {
+      const auto axis = static_cast<int>(params.axis_of(j));
+      int source = 0;
+      while (source < source_count_ && sources_[source].axis != axis) ++source;
+      if (source == source_count_) sources_[source_count_++].axis = axis;
+      source_of_[slot(j)] = source;
     }
   }
 
-  void load(int batch, int token) {
-    bool first = true;
-    for (int axis = 0; axis < kMaxAxes; ++axis) {
-      if (!used_[axis]) continue;
-      const int64_t row = params_.row_of(axis, batch, token);
-      merge(params_.cos, row, axis, first, cos);
-      merge(params_.sin, row, axis, first, sin);
-      first = false;
-    }
-  }
-
-  // Positions jump about, so the hardware cannot guess the next token's rows.
-  void prefetch(int batch, int token) const {
-    const int size = size_of(params_.table_dtype);
-    for (int axis = 0; axis < kMaxAxes; ++axis) {
-      if (!used_[axis]) continue;
-      const int64_t row = params_.row_of(axis, batch, token);
-      for (int frequency = 0; frequency < params_.frequencies; frequency += 64 / size) {
-        __builtin_prefetch(address(params_.cos, row, frequency, size));
-        __builtin_prefetch(address(params_.sin, row, frequency, size));
+  // Names the token for the next load(). Positions jump about, so its rows are prefetched.
+  void announce(int batch, int token) {
+    const int row_bytes = params_.frequencies * element_bytes_;
+    for (int index = 0; index < source_count_; ++index) {
+      Source& source = sources_[index];
+      const int64_t scaled_row = params_.row_of(source.axis, batch, token) * element_bytes_;
+      source.cos = static_cast<const char*>(params_.cos.data) + scaled_row * params_.cos.row_stride;
+      source.sin = static_cast<const char*>(params_.sin.data) + scaled_row * params_.sin.row_stride;
+      for (int at = 0; at < row_bytes; at += kCacheLine) {
+        __builtin_prefetch(source.cos + at * params_.cos.column_stride);
+        __builtin_prefetch(source.sin + at * params_.sin.column_stride);
       }
     }
   }
 
-  alignas(64) float cos[kMaxFrequencies];
-  alignas(64) float sin[kMaxFrequencies];
-
- private:
-  static const char* address(const Table& table, int64_t row, int frequency, int size) {
-    return static_cast<const char*>(table.data) +
-           (row * table.row_stride + frequency * table.column_stride) * size;
+  void load() {
+    with_float_type(params_.table_dtype, [&](auto type) {
+      merge<type>(&Source::cos, params_.cos.column_stride, cos);
+      merge<type>(&Source::sin, params_.sin.column_stride, sin);
+    });
   }
 
-  void merge(const Table& table, int64_t row, int axis, bool first, float* merged) {
+  alignas(kCacheLine) float cos[kMaxFrequencies];
+  alignas(kCacheLine) float sin[kMaxFrequencies];
+
+ private:
+  // The rows of one axis that is in use.
+  struct Source {
+    int axis;
+    const char* cos;
+    const char* sin;
+  };
+
+  int slot(int frequency) const {
+    const int lane = frequency % (2 * kLanes);
+    return frequency < split_ ? frequency - lane + lane / 2 + lane % 2 * kLanes : frequency;
+  }
+
+  template <DType kType>
+  SKIPTILE_HD void merge(const char* Source::*table, int64_t stride, float* merged) const {
+    const auto row = [&](uint32_t source) {
+      return reinterpret_cast<const Stored<kType>*>(sources_[source].*table);
+    };
+    const auto owns = [&](uint32_t source, int j) {
+      return cpu::load<Words>(source_of_ + j) == source;
+    };
     const int count = params_.frequencies;
-    cpu::read_floats(table.data, params_.table_dtype, row * table.row_stride, table.column_stride,
-                     count, first ? merged : row_);
-    if (first) return;
-    for (int j = 0; j < count; ++j) {
-      const float candidate = row_[j];
-      const float kept = merged[j];
-      merged[j] = axes_[j] == axis ? candidate : kept;
+    int j = 0;
+    for (; stride == 1 && j < split_; j += 2 * kLanes) {
+      auto [even, odd] = cpu::load_pairs<kType>(row(0) + j);
+      for (int source = 1; source < source_count_; ++source) {
+        const auto [other_even, other_odd] = cpu::load_pairs<kType>(row(source) + j);
+        even = owns(source, j) ? other_even : even;
+        odd = owns(source, j + kLanes) ? other_odd : odd;
+      }
+      cpu::store(merged + j, without_payload<kType>(even));
+      cpu::store(merged + j + kLanes, without_payload<kType>(odd));
     }
+    for (; stride == 1 && j + kLanes <= count; j += kLanes) {
+      Floats values = cpu::load_floats<kType>(row(0) + j);
+      for (int source = 1; source < source_count_; ++source) {
+        values = owns(source, j) ? cpu::load_floats<kType>(row(source) + j) : values;
+      }
+      cpu::store(merged + j, without_payload<kType>(values));
+    }
+    for (; j < count; ++j) {
+      const int at = slot(j);
+      merged[at] = without_payload<kType>(load_float(row(source_of_[at]), kType, j * stride));
+    }
+  }
+
+  // Leaves no NaN with bits below bf16's, from which store_rotated() could carry.
+  template <DType kType, class V>
+  SKIPTILE_HD static V without_payload(V value) {
+    if constexpr (kType == DType::kBFloat16) return value;
+    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN alone
+    return value != value ? cpu::broadcast<V>(__builtin_nanf("")) : value;
   }
 
   const ApplyParams& params_;
-  int axes_[kMaxFrequencies];
-  float row_[kMaxFrequencies];
-  bool used_[kMaxAxes] = {};
+  int split_;
+  int element_bytes_;
+  int source_count_ = 0;
+  Source sources_[kMaxAxes] = {};
+  uint32_t source_of_[kMaxFrequencies];
 };
 
+// cpu::store_pairs(), less the care for NaN that bf16 inputs and Angles make needless.
+template <DType kType>
+SKIPTILE_HD void store_rotated(Stored<kType>* address, Floats even, Floats odd) {
+  if constexpr (kType == DType::kBFloat16) {
+    const auto rounded = [](Words bits) { return bits + 0x7fff + (bits >> 16 & 1); };
+    cpu::store(address,
+               rounded(bits_as<Words>(even)) >> 16 | (rounded(bits_as<Words>(odd)) & 0xffff0000U));
+  } else {
+    cpu::store_pairs<kType>(address, even, odd);
+  }
+}
+
+SKIPTILE_HD cpu::Two<Floats> rotated(Floats x, Floats y, const Angles& angles, int64_t at) {
+  const auto cos = cpu::load<Floats>(angles.cos + at);
+  const auto sin = cpu::load<Floats>(angles.sin + at);
+  return {x * cos - y * sin, y * cos + x * sin};
+}
+
+// Half pairing in bf16 goes by even and odd lanes, which takes no shuffle.
 template <DType kType, bool kAdjacent>
-void rotate_head(Stored<kType>* head, int64_t stride, int frequencies, const Angles& angles) {
-  int j = 0;
+constexpr bool kSplits = kType == DType::kBFloat16 && !kAdjacent;
+
+template <DType kType, bool kAdjacent>
+constexpr int kStep = kSplits<kType, kAdjacent> ? 2 * kLanes : kLanes;
+
+// Rotates frequencies [j, j + kCount) of a dense head.
+template <DType kType, bool kAdjacent, int kCount>
+SKIPTILE_HD void rotate_step(Stored<kType>* head, int64_t frequencies, int64_t j,
+                             const Angles& angles) {
+  [[maybe_unused]] Stored<kType>* upper = head + frequencies;
+  if constexpr (kAdjacent) {
+    const auto [x, y] = cpu::load_pairs<kType>(head + 2 * j);
+    const auto [new_x, new_y] = rotated(x, y, angles, j);
+    store_rotated<kType>(head + 2 * j, new_x, new_y);
+  } else if constexpr (kCount == 2 * kLanes) {
+    const auto [even_x, odd_x] = cpu::load_pairs<kType>(head + j);
+    const auto [even_y, odd_y] = cpu::load_pairs<kType>(upper + j);
+    const auto even = rotated(even_x, even_y, angles, j);
+    const auto odd = rotated(odd_x, odd_y, angles, j + kLanes);
+    store_rotated<kType>(head + j, even.first, odd.first);
+    store_rotated<kType>(upper + j, even.second, odd.second);
+  } else {
+    const auto [new_x, new_y] =
+        rotated(cpu::load_floats<kType>(head + j), cpu::load_floats<kType>(upper + j), angles, j);
+    cpu::store_floats<kType>(head + j, new_x);
+    cpu::store_floats<kType>(upper + j, new_y);
+  }
+}
+
+// Rotates frequencies [begin, frequencies) of a head of any stride. Kept out of the hot loop.
+template <DType kType, bool kAdjacent>
+[[gnu::noinline]] void rotate_rest(Stored<kType>* head, int64_t stride, int begin, int frequencies,
+                                   const Angles& angles) {
+  int j = begin;
   for (; stride == 1 && j + kLanes <= frequencies; j += kLanes) {
-    const auto cos = cpu::load<Floats>(angles.cos + j);
-    const auto sin = cpu::load<Floats>(angles.sin + j);
-    if constexpr (kAdjacent) {
-      Stored<kType>* pairs = head + 2 * int64_t{j};
-      const auto [x, y] = cpu::load_pairs<kType>(pairs);
-      cpu::store_pairs<kType>(pairs, x * cos - y * sin, y * cos + x * sin);
-    } else {
-      const Floats x = cpu::load_floats<kType>(head + j);
-      const Floats y = cpu::load_floats<kType>(head + frequencies + j);
-      cpu::store_floats<kType>(head + j, x * cos - y * sin);
-      cpu::store_floats<kType>(head + frequencies + j, y * cos + x * sin);
-    }
+    rotate_step<kType, kAdjacent, kLanes>(head, frequencies, j, angles);
   }
   for (; j < frequencies; ++j) {
     const int64_t at_x = stride * (kAdjacent ? 2 * j : j);
@@ -96,27 +181,49 @@ void rotate_head(Stored<kType>* head, int64_t stride, int frequencies, const Ang
   }
 }
 
+// Rotates the heads that start at `first`, and prefetches those that start at `next_first`.
+template <DType kType, bool kAdjacent>
+void rotate_heads(const Heads& heads, int64_t first, int64_t next_first, int frequencies, int whole,
+                  const Angles& angles) {
+  constexpr int kPerLine = kCacheLine / sizeof(Stored<kType>);
+  constexpr int kPerStep = kStep<kType, kAdjacent>;
+  auto* data = static_cast<Stored<kType>*>(heads.data);
+  const int64_t count = heads.count;
+  const int64_t head_stride = heads.head_stride;
+  for (int64_t at = 0; at < count; ++at) {
+    Stored<kType>* head = data + (first + at * head_stride);
+    // Backwards measures faster where only a part of each head is rotated.
+    const Stored<kType>* next = data + (next_first + (count - 1 - at) * head_stride);
+    for (int64_t j = 0; j < whole; j += kPerStep) {
+      for (int line = 0; line < 2 * kPerStep; line += kPerLine) {
+        __builtin_prefetch(next + 2 * j + line, 1);
+      }
+      rotate_step<kType, kAdjacent, kPerStep>(head, frequencies, j, angles);
+    }
+  }
+  for (int64_t at = 0; whole < frequencies && at < count; ++at) {
+    rotate_rest<kType, kAdjacent>(data + (first + at * head_stride), heads.channel_stride, whole,
+                                  frequencies, angles);
+  }
+}
+
 template <DType kType, bool kAdjacent>
 void rotate_tokens(const ApplyParams& params, int begin, int end) {
-  constexpr int kPerLine = 64 / sizeof(Stored<kType>);
   const int frequencies = params.frequencies;
-  Angles angles(params);
+  const bool dense = params.q.channel_stride == 1 && params.k.channel_stride == 1;
+  const int whole = dense ? frequencies - frequencies % kStep<kType, kAdjacent> : 0;
+  Angles angles(params, kSplits<kType, kAdjacent> ? whole : 0);
+  auto next = params.tokens.divide(begin);
+  angles.announce(next.quotient, next.remainder);
   for (int index = begin; index < end; ++index) {
-    const auto [batch, token] = params.tokens.divide(index);
-    const auto [next_batch, next_token] = params.tokens.divide(lesser(index + 1, end - 1));
-    angles.load(batch, token);
-    angles.prefetch(next_batch, next_token);
+    const auto [batch, token] = next;
+    next = params.tokens.divide(lesser(index + 1, end - 1));
+    angles.load();
+    angles.announce(next.quotient, next.remainder);
     for (const Heads* heads : {&params.q, &params.k}) {
-      auto* data = static_cast<Stored<kType>*>(heads->data);
-      const int64_t stride = heads->channel_stride;
-      for (int head = 0; head < heads->count; ++head) {
-        const Stored<kType>* next = data + heads->offset(next_batch, next_token, head);
-        for (int channel = 0; channel < 2 * frequencies; channel += kPerLine) {
-          __builtin_prefetch(next + channel * stride, 1);
-        }
-        rotate_head<kType, kAdjacent>(data + heads->offset(batch, token, head), stride, frequencies,
-                                      angles);
-      }
+      rotate_heads<kType, kAdjacent>(*heads, heads->offset(batch, token, 0),
+                                     heads->offset(next.quotient, next.remainder, 0), frequencies,
+                                     whole, angles);
     }
   }
 }
