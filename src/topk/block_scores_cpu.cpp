@@ -61,6 +61,25 @@ void pool_row(const BlockScoresParams& params, int64_t row_offset, int end, floa
   }
 }
 
+// Overwrites the blocks that do not keep their pooled score. Between two neighbouring edges,
+// finish() treats all blocks alike, so each run is one fill.
+void finish_row(const BlockScoresParams& params, int own, float* out) {
+  const BlockRules& rules = params.rules;
+  const int first_without_columns =
+      params.columns == 0 ? 0 : ceil_div(params.columns + rules.overlap - 1, rules.step);
+  const int edges[] = {rules.init_blocks, own - rules.local_blocks + 1, own + 1,
+                       first_without_columns};
+  const int64_t stride = params.out_strides[2];
+  for (int begin = 0, end = 0; begin < params.blocks; begin = end) {
+    end = params.blocks;
+    for (const int edge : edges) end = edge > begin ? lesser(end, edge) : end;
+    constexpr float kPooled = 1.0F;  // no rule gives this
+    const float result = params.finish(begin, own, kPooled);
+    if (result == kPooled) continue;
+    for (int block = begin; block < end; ++block) out[block * stride] = result;
+  }
+}
+
 }  // namespace
 
 template <>
@@ -73,14 +92,10 @@ void run_cpu<cpu::kIsa>(const BlockScoresParams& shared) {
           const int64_t head = index / params.rows;
           const int row = static_cast<int>(index % params.rows);
           const int own = params.own_block(row);
-          const int pooled_end = params.pooled_end(own);
           float* out = params.out + head * params.out_strides[0] + row * params.out_strides[1];
           pool_row(params, head * params.score_strides[0] + row * params.score_strides[1],
-                   pooled_end, out);
-          for (int block = 0; block < params.blocks; ++block) {
-            float& result = out[block * params.out_strides[2]];
-            result = params.finish(block, own, block < pooled_end ? result : 0.0F);
-          }
+                   params.pooled_end(own), out);
+          finish_row(params, own, out);
         }
       });
 }
