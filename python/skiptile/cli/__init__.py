@@ -28,7 +28,7 @@ def _bench(options: argparse.Namespace) -> int:
         raise UsageError("needs PyTorch for its baselines; install it with `pip install torch`")
     from . import bench
 
-    return bench.run(options.device, options.only, options.json)
+    return bench.run(options.device, options.only, options.skip_baseline, options.json)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,6 +68,15 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="PATTERN",
         help="run the cases whose name contains a pattern, such as rope or 'place*wan'",
+    )
+    command.add_argument(
+        "--skip-baseline",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="leave out the baselines whose name contains a pattern, such as flex, "
+        "which is slow to compile",
     )
     command.add_argument(
         "--json",

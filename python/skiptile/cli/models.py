@@ -28,6 +28,8 @@ class VideoModel:
     heads: int
     head_dim: int
     layout: Layout
+    density: float
+    sink: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,9 @@ ROPE_MODELS = (
     RopeModel("Ernie-4.5-VL", 20, 4, 128, "ernie", (22, 22, 20), "adjacent"),
 )
 
-HUNYUAN_VIDEO = VideoModel("HunyuanVideo", 1, 24, 128, Layout(33, 3600, 256))
-WAN = VideoModel("Wan", 1, 40, 128, Layout(21, 3600))
-COGVIDEOX = VideoModel("CogVideoX", 2, 48, 64, Layout(11, 4080, 226, text_first=True))
+HUNYUAN_VIDEO = VideoModel("HunyuanVideo", 1, 24, 128, Layout(33, 3600, 256), density=0.249)
+WAN = VideoModel("Wan", 1, 40, 128, Layout(21, 3600), density=0.34, sink=3600)
+COGVIDEOX = VideoModel("CogVideoX", 2, 48, 64, Layout(11, 4080, 226, text_first=True), density=0.25)
 VIDEO_MODELS = (HUNYUAN_VIDEO, WAN, COGVIDEOX)
 
 TOPK_MODELS = (

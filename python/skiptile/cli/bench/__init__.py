@@ -3,7 +3,6 @@
 A family is a module with `cases(device)`, listed in `_FAMILIES`.
 """
 
-import fnmatch
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,25 +12,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from .. import devices
 from ..errors import UsageError
-from . import report, rope, sparse24, topk, video
-from .case import Case
+from . import attention, report, rope, sparse24, topk, video, video_attention
+from .case import Case, matches
 from .measure import Result, measure
 from .timing import Timer
 
-_FAMILIES = (rope, video, topk, sparse24)
+_FAMILIES = (rope, attention, video, video_attention, topk, sparse24)
 
 
 def _select(device: str, patterns: Sequence[str]) -> list[Case]:
     cases: list[Case] = [case for family in _FAMILIES for case in family.cases(device)]
-
-    def matches(case: Case, pattern: str) -> bool:
-        return fnmatch.fnmatchcase(case.name.lower(), f"*{pattern.lower()}*")
-
     for pattern in patterns:
-        if not any(matches(case, pattern) for case in cases):
+        if not any(matches(case.name, pattern) for case in cases):
             operations = ", ".join(dict.fromkeys(case.operation for case in cases))
             raise UsageError(f"no case matches {pattern!r}; the operations are {operations}")
-    return [case for case in cases if any(matches(case, pattern) for pattern in patterns or ["*"])]
+    wanted = patterns or ["*"]
+    return [case for case in cases if any(matches(case.name, pattern) for pattern in wanted)]
 
 
 def _check_writable(path: Path) -> None:
@@ -41,7 +37,7 @@ def _check_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: name a file in a writable folder")
 
 
-def _measure_all(cases: Sequence[Case], device: str) -> list[Result]:
+def _measure_all(cases: Sequence[Case], device: str, skipped: Sequence[str]) -> list[Result]:
     timer = Timer(device)
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
@@ -57,18 +53,23 @@ def _measure_all(cases: Sequence[Case], device: str) -> list[Result]:
         task = progress.add_task("", total=len(cases))
         for done, case in enumerate(cases):
             progress.update(task, completed=done, description=case.name, refresh=True)
-            results.append(measure(case, timer))
+            results.append(measure(case, timer, skipped))
     return results
 
 
-def run(requested_device: str | None, patterns: Sequence[str], json_target: str | None) -> int:
+def run(
+    requested_device: str | None,
+    patterns: Sequence[str],
+    skipped_baselines: Sequence[str],
+    json_target: str | None,
+) -> int:
     """`json_target` is a file name, or "-" for standard output."""
     device = devices.choose(requested_device)
     cases = _select(device, patterns)
     json_file = None if json_target is None or json_target == "-" else Path(json_target)
     if json_file:
         _check_writable(json_file)
-    results = _measure_all(cases, device)
+    results = _measure_all(cases, device, skipped_baselines)
     if json_target == "-":
         print(report.to_json(results, device))
     else:

@@ -1,10 +1,25 @@
 """What a family gives the benchmark."""
 
+import enum
+import fnmatch
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 # Returns what it computed, so that tests can hold each baseline to skiptile's result.
 Call = Callable[[], object]
+
+
+class Method(enum.Enum):
+    """How a case is timed."""
+
+    REPEATED = enum.auto()
+    PER_CALL = enum.auto()  # so small that the caller waits for the host, not for the kernel
+    ALTERNATING = enum.auto()  # so long that the clock throttles, and the order would matter
+    KERNELS_ONLY = enum.auto()  # without the wait of a call that synchronises
+
+
+def matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name.lower(), f"*{pattern.lower()}*")
 
 
 @dataclass(frozen=True)
@@ -26,7 +41,7 @@ class Case:
     operation: str
     variant: str
     build: Callable[[], Workload]
-    per_call: bool = False  # so small that the caller waits for the host, not for the kernel
+    method: Method = Method.REPEATED
 
     @property
     def name(self) -> str:

@@ -17,6 +17,11 @@ def random(*shape: int, device: str, dtype: torch.dtype = torch.bfloat16) -> tor
     return torch.randint(-largest, largest, shape, device=device, dtype=dtype)
 
 
+def attention_dtype(device: str) -> torch.dtype:
+    """On most CPUs PyTorch's attention is fastest in fp32."""
+    return torch.bfloat16 if device == "cuda" else torch.float32
+
+
 def shape_text(*shape: int) -> str:
     return "x".join(str(size) for size in shape)
 

@@ -1,6 +1,6 @@
 """Measures one case: skiptile, a copy of as many bytes, and each baseline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from ... import check
 from ..errors import summarize
 from . import data
-from .case import Call, Case
+from .case import Call, Case, Method, matches
 from .timing import Timer
 
 
@@ -46,6 +46,11 @@ class Result:
         return self._over_time(self.baselines[name].seconds) if name else None
 
     @property
+    def speed_over_baselines(self) -> dict[str, float]:
+        ratios = {name: self._over_time(timing.seconds) for name, timing in self.baselines.items()}
+        return {name: ratio for name, ratio in ratios.items() if ratio}
+
+    @property
     def terabytes_per_second(self) -> float | None:
         return self._over_time(self.bytes_moved / 1e12)
 
@@ -64,7 +69,7 @@ def _copy(bytes_moved: int, device: str) -> Call:
     return lambda: target.copy_(source)
 
 
-def _attempt(timed: Callable[..., float], *arguments: object) -> Timing:
+def _attempt(timed: Callable[..., float | None], *arguments: object) -> Timing:
     try:
         return Timing(seconds=timed(*arguments))
     except Exception as error:
@@ -72,39 +77,53 @@ def _attempt(timed: Callable[..., float], *arguments: object) -> Timing:
         return Timing(error=summarize(error))
 
 
-def _measure(case: Case, timer: Timer) -> Result:
-    try:
-        workload = case.build()
-    except Exception as error:
-        return Result(case, Timing(error=summarize(error)))
+def _time_in_turns(calls: Mapping[str, Call], timer: Timer) -> dict[str, Timing]:
+    timings = {name: _attempt(timer.warm_up, call) for name, call in calls.items()}
+    working = {name: call for name, call in calls.items() if not timings[name].error}
+    return timings | {name: Timing(seconds) for name, seconds in timer.alternate(working).items()}
 
-    def time_skiptile() -> float:
-        seconds = timer.seconds(workload.run, case.per_call)
-        check()  # a kernel that skipped bad values has not done the work
-        return seconds
+
+def _measure(case: Case, timer: Timer, skipped_baselines: Sequence[str]) -> Result:
+    workload = case.build()
+    baselines = {
+        name: call
+        for name, call in workload.baselines.items()
+        if not any(matches(name, pattern) for pattern in skipped_baselines)
+    }
+    # Only skiptile's call has a wait to leave out.
+    rival_method = Method.REPEATED if case.method is Method.KERNELS_ONLY else case.method
+    if case.method is Method.ALTERNATING:
+        timings = _time_in_turns({"skiptile": workload.run, **baselines}, timer)
+        own = timings.pop("skiptile")
+    else:
+        own = _attempt(timer.seconds, workload.run, case.method)
+        timings = {
+            name: _attempt(timer.seconds, call, rival_method) for name, call in baselines.items()
+        }
+    faults = _attempt(check)  # a kernel that skipped bad values has not done the work
 
     def time_copy() -> float:
-        return timer.seconds(_copy(workload.bytes_moved, timer.device), case.per_call)
+        return timer.seconds(_copy(workload.bytes_moved, timer.device), rival_method)
 
     return Result(
         case,
-        skiptile=_attempt(time_skiptile),
+        skiptile=faults if faults.error and not own.error else own,
         shape=workload.shape,
         output=workload.output,
         bytes_moved=workload.bytes_moved,
         flops=workload.flops,
         copy=_attempt(time_copy) if workload.bytes_moved else Timing(),
-        baselines={
-            name: _attempt(timer.seconds, call, case.per_call)
-            for name, call in workload.baselines.items()
-        },
+        baselines=timings,
     )
 
 
-def measure(case: Case, timer: Timer) -> Result:
+def measure(case: Case, timer: Timer, skipped_baselines: Sequence[str] = ()) -> Result:
     """Whatever fails, running out of memory included, is recorded in the result."""
     torch.manual_seed(0)
-    result = _measure(case, timer)
+    try:
+        result = _measure(case, timer, skipped_baselines)
+    except Exception as error:
+        result = Result(case, Timing(error=summarize(error)))
     if timer.device == "cuda":
         torch.cuda.empty_cache()
     return result

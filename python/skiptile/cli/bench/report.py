@@ -11,9 +11,10 @@ from rich.text import Text
 from ... import __version__
 from .. import devices, terminal
 from . import timing
+from .case import Method
 from .measure import Result
 
-_PER_CALL_MARK = "*"
+_MARKS = {Method.PER_CALL: "*", Method.KERNELS_ONLY: "+"}
 _FIGURES = "Time", "Rate", "vs copy", "vs PyTorch"
 _FULL_WIDTH = 130  # columns that the full table needs to stay readable
 
@@ -23,13 +24,13 @@ def _time_text(result: Result) -> str:
     if seconds is None:
         return "-"
     text = f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-    return _PER_CALL_MARK + text if result.case.per_call else text
+    return _MARKS.get(result.case.method, "") + text
 
 
 def _rate_text(result: Result) -> str:
     if result.teraflops:
-        return f"{result.teraflops:#.3g} TFLOP/s"
-    if result.terabytes_per_second and not result.case.per_call:
+        return f"{result.teraflops:#.3g}".removesuffix(".") + " TFLOP/s"
+    if result.terabytes_per_second and result.case.method is not Method.PER_CALL:
         return f"{result.terabytes_per_second:#.3g} TB/s"
     return "-"
 
@@ -47,6 +48,14 @@ def _failures(result: Result) -> list[Text]:
     ]
 
 
+def _each_ratio(result: Result) -> list[Text]:
+    """Attention's baselines do different work, so the fastest alone would not tell the story."""
+    if result.case.method is not Method.ALTERNATING:
+        return []
+    ratios = result.speed_over_baselines
+    return [Text(f"{_ratio_text(ratio)} {name}") for name, ratio in ratios.items()]
+
+
 def _figures(result: Result) -> list[str]:
     ratios = result.speed_over_copy, result.speed_over_pytorch
     return [_time_text(result), _rate_text(result), *map(_ratio_text, ratios)]
@@ -56,7 +65,7 @@ def _full_table(results: Sequence[Result]) -> Table:
     table = terminal.table("Case", "Shape", "Output", *_FIGURES, "Baseline", numeric=_FIGURES)
     for result in results:
         fastest = [Text(result.fastest_baseline)] if result.fastest_baseline else []
-        baseline = Text("; ").join(fastest + _failures(result))
+        baseline = Text("; ").join((_each_ratio(result) or fastest) + _failures(result))
         table.add_row(result.case.name, result.shape, result.output, *_figures(result), baseline)
     return table
 
@@ -64,7 +73,7 @@ def _full_table(results: Sequence[Result]) -> Table:
 def _narrow_table(results: Sequence[Result]) -> Table:
     table = terminal.table("Case", *_FIGURES, numeric=_FIGURES)
     for result in results:
-        case = Text("\n").join([Text(result.case.name), *_failures(result)])
+        case = Text("\n").join([Text(result.case.name), *_each_ratio(result), *_failures(result)])
         table.add_row(case, *_figures(result))
     return table
 
@@ -76,9 +85,12 @@ def print_table(results: Sequence[Result], device: str) -> None:
         f"skiptile {__version__} on {devices.describe(device)}, PyTorch {torch.__version__}"
     )
     console.print(table)
-    console.print(f"Times are medians ({timing.method(device, per_call=False)}).")
-    if any(result.case.per_call for result in results):
-        console.print(f"{_PER_CALL_MARK} marks the {timing.method(device, per_call=True)}.")
+    console.print(f"Times are medians ({timing.describe(device, Method.REPEATED)}).")
+    for method, mark in _MARKS.items():
+        if any(result.case.method is method for result in results):
+            console.print(f"{mark} marks the {timing.describe(device, method)}.")
+    if any(result.case.method is Method.ALTERNATING for result in results):
+        console.print("Attention takes turns with its baselines. Its rate counts visible pairs.")
     console.print("Above 1x, skiptile is faster. The copy reads and writes as many bytes in all.")
 
 
@@ -87,7 +99,7 @@ def _record(result: Result, device: str) -> dict[str, object]:
         "name": result.case.name,
         "shape": result.shape,
         "output": result.output,
-        "method": timing.method(device, result.case.per_call),
+        "method": timing.describe(device, result.case.method),
         **asdict(result.skiptile),
         "bytes": result.bytes_moved or None,
         "flops": result.flops or None,
@@ -95,6 +107,7 @@ def _record(result: Result, device: str) -> dict[str, object]:
         "tflop_per_s": result.teraflops,
         "vs_copy": result.speed_over_copy,
         "vs_pytorch": result.speed_over_pytorch,
+        "vs_baselines": result.speed_over_baselines,
         "fastest_baseline": result.fastest_baseline,
         "copy": asdict(result.copy),
         "baselines": {name: asdict(attempt) for name, attempt in result.baselines.items()},

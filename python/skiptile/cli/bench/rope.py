@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import rope
 from ..models import QWEN3_VL, ROPE_MODELS, WAN, RopeModel, VideoModel
 from . import data
-from .case import Call, Case, Workload
+from .case import Call, Case, Method, Workload
 
 _MAX_POSITION = 32768
 _CACHE_WIDTH = 128
@@ -159,7 +159,7 @@ def cases(device: str) -> Iterator[Case]:
     count = tokens(WAN.layout.tokens, 2 * WAN.heads * WAN.head_dim * torch.bfloat16.itemsize)
     yield Case("rope.apply_", "Wan, fp32 tables", partial(per_token_tables, device, WAN, count))
     yield Case(
-        "rope.apply_", "Qwen3-VL decode", partial(packed_qkv, device, QWEN3_VL, 16), per_call=True
+        "rope.apply_", "Qwen3-VL decode", partial(packed_qkv, device, QWEN3_VL, 16), Method.PER_CALL
     )
     sequences = 256 if device == "cuda" else 64
     yield Case(
@@ -167,4 +167,6 @@ def cases(device: str) -> Iterator[Case]:
         f"{sequences} prompts",
         partial(gather_prefill, device, sequences, 8192),
     )
-    yield Case("rope.gather_decode", "64 slots", partial(gather_decode, device, 64), per_call=True)
+    yield Case(
+        "rope.gather_decode", "64 slots", partial(gather_decode, device, 64), Method.PER_CALL
+    )

@@ -7,7 +7,7 @@ import torch
 
 from ... import sparse24
 from . import data, sparse24_eager
-from .case import Case, Workload
+from .case import Case, Method, Workload
 
 
 def prune(device: str, rows: int, columns: int, dtype: torch.dtype) -> Workload:
@@ -92,6 +92,13 @@ def cases(device: str) -> Iterator[Case]:
     for operation, build in builders.items():
         for variant, weight in weights.items():
             yield Case(f"sparse24.{operation}", variant, partial(build, device, *weight))
+            if operation == "compress" and device == "cuda":
+                yield Case(
+                    "sparse24.compress",
+                    f"{variant}, kernel",
+                    partial(build, device, *weight),
+                    Method.KERNELS_ONLY,
+                )
     side, tokens = (4096, 1024) if device == "cuda" else (2048, 128)
     for variant, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
         yield Case(

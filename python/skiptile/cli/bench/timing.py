@@ -2,11 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 import torch
 
-from .case import Call
+from .case import Call, Method
 
 _BUDGET_SECONDS = 0.03
 _MIN_REPEATS = 3
@@ -14,12 +15,18 @@ _MAX_REPEATS = 100
 _CALLS_IN_A_BATCH = 100
 _MIN_FLUSH_BYTES = 256 * 2**20
 _HEAD_START_FLUSHES = 8
+_ALTERNATING_SECONDS = 1.0
+_ROUNDS = 3
+_PROFILED_REPEATS = 20
 
 
-def method(device: str, per_call: bool) -> str:
-    if per_call:
+def describe(device: str, method: Method) -> str:
+    if method is Method.KERNELS_ONLY:
+        return "kernel's own duration, from the profiler, with L2 flushed before each repeat"
+    if method is Method.PER_CALL:
         return f"wall time of a call from Python, in batches of {_CALLS_IN_A_BATCH}"
-    return "CUDA events, L2 flushed before each repeat" if device == "cuda" else "wall clock"
+    clock = "CUDA events, L2 flushed before each repeat" if device == "cuda" else "wall clock"
+    return f"{clock}, taking turns with the baselines" if method is Method.ALTERNATING else clock
 
 
 def _median_within_budget(sample: Callable[[int], list[float]]) -> float:
@@ -40,16 +47,54 @@ class Timer:
             words = max(4 * cache_bytes, _MIN_FLUSH_BYTES) // 4
             self._flush_buffer = torch.zeros(words, dtype=torch.int32, device=device)
 
-    def seconds(self, call: Call, per_call: bool) -> float:
-        """The median time of `call`, after a first run that loads code and touches outputs."""
+    def warm_up(self, call: Call) -> None:
+        """A first run, which loads or compiles code and touches outputs."""
         call()
         self._wait()
-        if self.device == "cuda" and not per_call:
-            return _median_within_budget(lambda repeats: self._event_times(call, repeats))
-        calls = _CALLS_IN_A_BATCH if per_call else 1
-        return _median_within_budget(
-            lambda repeats: [self._wall_time(call, calls) for _ in range(repeats)]
-        )
+
+    def seconds(self, call: Call, method: Method) -> float:
+        """The median time of `call`."""
+        self.warm_up(call)
+        if method is Method.KERNELS_ONLY:
+            return self._kernel_seconds(call)
+        if method is Method.PER_CALL:
+            return _median_within_budget(
+                lambda repeats: [self._wall_time(call, _CALLS_IN_A_BATCH) for _ in range(repeats)]
+            )
+        return _median_within_budget(lambda repeats: self._times(call, repeats))
+
+    def alternate(self, calls: Mapping[str, Call]) -> dict[str, float]:
+        """The median times of warm calls that take turns, so that all meet the same throttling."""
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        turn_seconds = _ALTERNATING_SECONDS / (_ROUNDS * max(len(calls), 1))
+        for _ in range(_ROUNDS):
+            for name, call in calls.items():
+                turn = self._times(call, 1)
+                repeats = min(int(turn_seconds / turn[0]), _MAX_REPEATS)
+                if repeats > 1:
+                    turn += self._times(call, repeats - 1)
+                times[name] += turn
+        return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+    def _times(self, call: Call, repeats: int) -> list[float]:
+        if self.device == "cuda":
+            return self._event_times(call, repeats)
+        return [self._wall_time(call, 1) for _ in range(repeats)]
+
+    def _kernel_seconds(self, call: Call) -> float:
+        """For a call that launches each of skiptile's kernels at most once."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            for _ in range(_PROFILED_REPEATS):
+                self._flush_buffer.zero_()
+                call()
+            self._wait()
+        microseconds = defaultdict(list)
+        for event in profiler.events():
+            if event.device_type.name == "CUDA" and "skiptile" in event.name:
+                microseconds[event.name].append(event.time_range.elapsed_us())
+        if not microseconds:
+            raise RuntimeError("the profiler saw no kernel of skiptile's")
+        return float(sum(map(statistics.median, microseconds.values()))) / 1e6
 
     def _wait(self) -> None:
         if self.device == "cuda":
@@ -77,4 +122,4 @@ class Timer:
 
 
 def _event() -> torch.cuda.Event:
-    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    return torch.cuda.Event(enable_timing=True)

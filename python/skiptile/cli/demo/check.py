@@ -46,12 +46,13 @@ def bit_exact(result: Any, expected: ArrayLike) -> Verdict:
 
 
 def within_rounding(
-    result: Any, expected: ArrayLike, *, terms: int, magnitude: ArrayLike
+    result: Any, expected: ArrayLike, *, terms: int, magnitude: ArrayLike, narrowed: ArrayLike = 0.0
 ) -> Verdict:
     """For fp32 sums of `terms` terms, rounded once. `magnitude` bounds their absolute values' sum.
 
     An element's ulp is that of its type, plus the fp32 error of its sum. Without the second part, a
-    sum that cancels would be held to digits that fp32 never had.
+    sum that cancels would be held to digits that fp32 never had. `narrowed` is the magnitude of the
+    terms with a factor that is rounded to the result's type, as attention's probabilities are.
     """
     got, wanted = to_float64(result), to_float64(expected)
     if got.shape != wanted.shape:
@@ -59,6 +60,7 @@ def within_rounding(
     dtype = dtype_name(result)
     ulp = _EPSILON[dtype] * np.abs(wanted) + _SMALLEST_NORMAL[dtype]
     ulp += _EPSILON["float32"] * math.sqrt(terms) * np.asarray(magnitude)
+    ulp += _EPSILON[dtype] / 2 * np.asarray(narrowed)
     # Equal infinities have no error. Any other infinity or NaN gives one that fails the limit.
     with np.errstate(invalid="ignore"):
         worst = float(np.where(got == wanted, 0.0, np.abs(got - wanted) / ulp).max(initial=0.0))
