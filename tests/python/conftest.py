@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "attention_helpers")
 
 from helpers import BACK_ENDS  # noqa: E402
 
@@ -59,7 +59,7 @@ def why_unavailable(back_end):
     kind, _, isa = back_end.partition("-")
     if kind == "cuda" and not (platform.gpus and torch.cuda.is_available()):
         return f"no GPU: {platform.gpu_problem or 'PyTorch sees none'}"
-    if isa and isa not in platform.cpu_isas:
+    if kind == "cpu" and isa and isa not in platform.cpu_isas:
         return f"this CPU has no {isa}"
     return None
 
@@ -76,8 +76,11 @@ def device(request, monkeypatch):
     """PyTorch's name for the back end's device, with the back end's ISA forced."""
     kind, _, isa = request.param.partition("-")
     monkeypatch.delenv("SKIPTILE_CHECK", raising=False)
+    monkeypatch.delenv("SKIPTILE_GPU_ISA", raising=False)
     if isa:
-        monkeypatch.setenv("SKIPTILE_CPU_ISA", isa)
+        monkeypatch.setenv("SKIPTILE_CPU_ISA" if kind == "cpu" else "SKIPTILE_GPU_ISA", isa)
     yield kind
     if kind == "cuda":
         skiptile.check()  # a stray fault belongs to this test, not to the next
+        if torch.cuda.memory_reserved() > 1 << 30:
+            torch.cuda.empty_cache()  # parallel workers share the GPU

@@ -1,6 +1,7 @@
 """One small call of every operation, for the tests of the rules that they all follow.
 
-The data are small integers, so every result is exact in every dtype. Nothing here needs PyTorch.
+The data are small integers, so every result but a softmax is exact in every dtype. Nothing here
+needs PyTorch.
 """
 
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 import skiptile
-from skiptile import reference, rope, sparse24, topk, video
+from skiptile import attention, reference, rope, sparse24, topk, video
 
 CACHE_ROWS = 9
 SECTIONS = [8, 12, 12]
 AXES = reference.rope.axis_map("chunked", SECTIONS)
 LAYOUT = video.Layout(frames=2, frame_tokens=3, text_tokens=1)
+LONG_LAYOUT = video.Layout(frames=6, frame_tokens=11, text_tokens=4)
+WINDOW = {"layout": LONG_LAYOUT, "half_width": 11, "sink": 2}
 CONFIG = topk.Config(kernel=4, stride=2, block=4, topk=4, init_blocks=1, local_blocks=1)
 
 
@@ -27,6 +30,7 @@ class Example:
     expect: Callable
     in_place: tuple[str, ...] = ()
     synchronises: bool = False
+    attends: bool = False  # so it has a workspace, and on a GPU takes no fp32
 
     @property
     def is_drop_in(self):
@@ -36,8 +40,8 @@ class Example:
     def takes_out(self):
         return not self.in_place and not self.is_drop_in
 
-    def arrays(self, size=3, dtype=np.float32):
-        return self.make(size, dtype)
+    def arrays(self, size=3, dtype=None):
+        return self.make(size, dtype or (np.float16 if self.attends else np.float32))
 
     def run(self, arguments):
         """The results, be they returned or written in place."""
@@ -48,6 +52,17 @@ class Example:
 
     def expected(self, arrays):
         return as_tuple(self.expect(**arrays))
+
+
+class Inexact(np.ndarray):
+    """An expected result that rounding may move a little."""
+
+
+def assert_matches(result, expected):
+    result, wanted = np.asarray(result, np.float64), np.asarray(expected, np.float64)
+    assert result.shape == wanted.shape
+    tolerance = 2.0**-6 if isinstance(expected, Inexact) else 0
+    np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)
 
 
 def as_tuple(results):
@@ -126,6 +141,54 @@ def expect_qkv_placement(query, key, value, best_mask_idx, **outputs):
     return tuple(
         reference.video.place(x.swapaxes(1, 2), LAYOUT, best_mask_idx).swapaxes(1, 2)
         for x in (query, key, value)
+    )
+
+
+def make_qkv(size, dtype):
+    k, v = integers((2, size, LONG_LAYOUT.tokens, 2, 64), dtype, -2, 3)
+    return {"q": integers((size, LONG_LAYOUT.tokens, 4, 64), dtype, -2, 3), "k": k, "v": v}
+
+
+def planted(layout, kinds, kv_heads, head_dim, dtype):
+    """q, k and v whose spatial heads attend to their own frame, and temporal to their own patch."""
+    batch, heads = kinds.shape
+    q = 0.3 * np.random.standard_normal((batch, layout.tokens, heads, head_dim))
+    k, v = np.random.standard_normal((2, batch, layout.tokens, kv_heads, head_dim))
+    frame, patch = np.divmod(np.arange(layout.frames * layout.frame_tokens), layout.frame_tokens)
+    # Half of the channels name a token's frame, and the others its patch. A query asks for one.
+    of_frame, of_patch = np.random.choice([-1, 1], (2, layout.tokens, head_dim // 2))
+    names = np.concatenate([of_frame[frame], of_patch[patch]], axis=1)[:, None]
+    asked = (np.arange(head_dim) >= head_dim // 2) == (kinds[:, None, :, None] != 0)
+    first = layout.text_tokens if layout.text_first else 0
+    q[:, first : first + len(frame)] += 3 * names * asked
+    k[:, first : first + len(frame)] = names
+    return q.astype(dtype), k.astype(dtype), v.astype(dtype)
+
+
+def make_planted(size, dtype):
+    q, k, v = planted(LONG_LAYOUT, head_kinds(size), 2, 64, dtype)
+    return {"q": q, "k": k, "v": v, "text_lengths": integers(size, np.int32, 0, 5)}
+
+
+def attention_example(name, make, **options):
+    return Example(
+        name,
+        f"attention.{name}",
+        lambda size, dtype: {**make_qkv(size, dtype), **make(size)},
+        lambda **arguments: getattr(attention, name)(**arguments, **options),
+        lambda **arrays: getattr(reference.attention, name)(**arrays, **options).out.view(Inexact),
+        attends=True,
+    )
+
+
+def video_example(name, make):
+    return Example(
+        name,
+        "video.attention",
+        make,
+        lambda **arguments: video.attention(**arguments, **WINDOW),
+        lambda **arrays: reference.video.attention(**arrays, **WINDOW).view(Inexact),
+        attends=True,
     )
 
 
@@ -221,6 +284,27 @@ EXAMPLES = [
         make_placement,
         lambda **arguments: video.restore(layout=LAYOUT, **arguments),
         lambda **arrays: reference.video.restore(layout=LAYOUT, **arrays),
+    ),
+    attention_example(
+        "dense", lambda size: {"key_lengths": integers(size, np.int32, 30, 71)}, causal=True
+    ),
+    attention_example(
+        "block_sparse",
+        lambda size: {"block_mask": integers((size, 4, 2, 2), np.bool_, 0, 3)},
+        block_size=64,
+    ),
+    Example(
+        "profile",
+        "video.profile",
+        make_planted,
+        lambda **arguments: video.profile(**arguments, **WINDOW),
+        lambda **arrays: reference.video.profile(**arrays, **WINDOW),
+        attends=True,
+    ),
+    video_example("video_attention", make_planted),
+    video_example(
+        "video_attention_kinds",
+        lambda size, dtype: {**make_qkv(size, dtype), "head_kinds": head_kinds(size)},
     ),
     Example(
         "block_scores",

@@ -1,8 +1,8 @@
 """Runs the example calls on tensors."""
 
 import pytest
-from example_calls import EXAMPLES
-from helpers import assert_same_bits, assert_same_values, random_bits, to_numpy, to_torch
+from example_calls import EXAMPLES, assert_matches
+from helpers import assert_same_bits, random_bits, to_numpy, to_torch
 
 import skiptile.compat  # noqa: F401  (registers the drop-ins' operations)
 
@@ -18,7 +18,7 @@ def tensors(arrays, device):
 
 def assert_results(results, expected):
     for result, wanted in zip(results, expected, strict=True):
-        assert_same_values(result, wanted)
+        assert_matches(to_numpy(result), wanted)
 
 
 def assert_unchanged(arguments, arrays):

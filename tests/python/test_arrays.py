@@ -101,14 +101,14 @@ import sys
 sys.modules["torch"] = None  # makes importing it fail
 
 import numpy as np
-from example_calls import EXAMPLES
+from example_calls import EXAMPLES, assert_matches
 
 for example in EXAMPLES:
     if not example.is_drop_in:
         arrays = example.arrays()
         expected = example.expected(arrays)
         for result, wanted in zip(example.run(arrays), expected, strict=True):
-            np.testing.assert_array_equal(result, wanted)
+            assert_matches(result, wanted)
 """
 
 

@@ -52,8 +52,9 @@ def test_an_output_of_another_dtype_or_width(device, example):
     arrays, written = with_outputs(example, example.arrays())
     for name in written:
         shape = arrays[name].shape
-        half = torch.zeros(shape, dtype=torch.float16, device=device)
-        assert_refused(example, arrays, device, {name: half}, TypeError, name, "float16")
+        other = "bfloat16" if arrays[name].dtype == np.float16 else "float16"
+        half = torch.zeros(shape, dtype=getattr(torch, other), device=device)
+        assert_refused(example, arrays, device, {name: half}, TypeError, name, other)
         for width in (shape[-1] - 1, shape[-1] + 1):
             resized = to_torch(np.zeros((*shape[:-1], width), arrays[name].dtype), device)
             assert_refused(example, arrays, device, {name: resized}, ValueError, name, width)
@@ -144,7 +145,8 @@ def test_disjoint_columns_of_one_buffer_are_accepted(device, example):
     buffer = torch.zeros(4 * rows * pitch, dtype=torch.uint8, device=device)
     arguments = {}
     for (name, array), start in zip(arrays.items(), starts, strict=False):
-        row_strides = [pitch * stride for stride in torch.empty(array.shape[:-1]).stride()]
+        row_pitch = 4 * pitch // array.itemsize
+        row_strides = [row_pitch * stride for stride in torch.empty(array.shape[:-1]).stride()]
         view = view_of(buffer, array, (*row_strides, 1), byte_offset=4 * start)
         arguments[name] = view.copy_(to_torch(array))
     assert_results(run_with_outputs(example, arguments), example.expected(inputs))

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from example_calls import CACHE_ROWS, CONFIG, EXAMPLES, cache, integers, rotated
+from example_calls import (
+    CACHE_ROWS,
+    CONFIG,
+    EXAMPLES,
+    LONG_LAYOUT,
+    cache,
+    integers,
+    planted,
+    rotated,
+)
 from helpers import (
     CPU_BACK_ENDS,
     Arena,
@@ -139,6 +148,23 @@ def bad_nibble(name, nibble, columns=96):
     return Case(f"sparse24.{name}", getattr(sparse24, name), arrays, skipped, ("meta",))
 
 
+def bad_length(name, argument, length):
+    """Batch entry 1 has the length. A constant v makes the others' results exact."""
+    example = example_named(name)
+    q, k, v = planted(LONG_LAYOUT, np.ones((3, 4)), 2, 64, np.float16)
+    if name == "profile":
+        out = np.ones((3, 4), np.int32)
+    else:
+        q, v, out = np.zeros_like(q), np.full_like(v, 3), np.full_like(q, 3)
+    out[1] = 0
+    good = LONG_LAYOUT.tokens if argument == "key_lengths" else 2
+    arrays = {"q": q, "k": k, "v": v, argument: np.array([good, length, good])}
+    arrays["out"] = random_bits(out.shape, out.dtype.name)
+    if name == "video_attention_kinds":
+        arrays["head_kinds"] = np.array([[0, 1, 1, 0]] * 3)
+    return Case(example.operation, example.call, arrays, {"out": out}, (argument, length))
+
+
 TOO_LONG = CACHE_ROWS + 1
 CASES = {
     "position_past_the_table": lambda: bad_position(CACHE_ROWS, np.int32),
@@ -158,6 +184,14 @@ CASES = {
     "prefill_huge": lambda: bad_gather("gather_prefill", [2, 2**62, 2**62], [0, 1, -1, -1]),
     "prefill_sum_too_small": lambda: bad_gather("gather_prefill", [2, 1], [0, 1, 0, -1, -1], 3, 5),
     "prefill_sum_too_large": lambda: bad_gather("gather_prefill", [2, 4], [0, 1, 0], 6, 3),
+    "keys_too_long": lambda: bad_length("dense", "key_lengths", 71),
+    "keys_negative": lambda: bad_length("dense", "key_lengths", -1),
+    "keys_past_32_bits": lambda: bad_length("dense", "key_lengths", 2**32 + 1),
+    "profile_text_too_long": lambda: bad_length("profile", "text_lengths", 5),
+    "profile_text_negative": lambda: bad_length("profile", "text_lengths", -1),
+    "text_too_long": lambda: bad_length("video_attention", "text_lengths", 5),
+    "text_negative": lambda: bad_length("video_attention_kinds", "text_lengths", -1),
+    "text_past_32_bits": lambda: bad_length("video_attention_kinds", "text_lengths", 2**32 + 1),
     "more_queries_than_keys": lambda: bad_sequences([0, 8, 20], [0, 16, 27]),
     "queries_above_their_bound": too_many_queries,
     "keys_above_their_bound": lambda: bad_sequences([0, 8, 20], [0, 16, 41]),

@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 
 import skiptile
-from skiptile import _native, rope, sparse24, topk, video
+from skiptile import _native, attention, rope, sparse24, topk, video
 from skiptile.cli import bench, devices, main, models, terminal
 from skiptile.cli.bench.case import Case, Workload
 from skiptile.cli.demo import tensor_file
@@ -24,10 +24,11 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=Tru
 
 OPERATIONS = [
     f"{module.__name__.removeprefix('skiptile.')}.{name}"
-    for module in (rope, video, topk, sparse24)
+    for module in (rope, attention, video, topk, sparse24)
     for name in module.__all__
     if name.islower()
 ]
+NO_KERNEL = {"rope.axis_map", "video.half_width"}
 
 
 def small_tensors():
@@ -117,7 +118,7 @@ def test_demo_reads_bf16_without_torch(run_without_torch, tensors_path):
     assert operations_marked("ok", process.stdout) == set(OPERATIONS)
 
 
-@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name != "rope.axis_map"])
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name not in NO_KERNEL])
 def test_demo_fails_when_one_element_is_wrong(operation, tensors_path, monkeypatch, capsys):
     family, name = operation.split(".")
     correct = getattr(getattr(skiptile, family), name)
@@ -139,6 +140,12 @@ def test_demo_notices_swapped_position_axes(tensors_path, monkeypatch, capsys):
     monkeypatch.setattr(rope, "axis_map", lambda *layout: [-axis % 3 for axis in correct(*layout)])
     assert main(["demo", "--tensors", str(tensors_path)]) == 1
     assert operations_marked("FAILED", capsys.readouterr().out) == {"rope.axis_map", "rope.apply_"}
+
+
+def test_demo_notices_a_wrong_width(tensors_path, monkeypatch, capsys):
+    monkeypatch.setattr(video, "half_width", lambda *arguments, **keywords: 15616)
+    assert main(["demo", "--tensors", str(tensors_path)]) == 1
+    assert operations_marked("FAILED", capsys.readouterr().out) == {"video.half_width"}
 
 
 def test_demo_goes_on_after_an_operation_raises(tensors_path, monkeypatch, capsys):
@@ -281,7 +288,7 @@ def test_block_scores_counts_only_the_scores_it_needs():
 def test_bench_covers_every_kernel():
     for device in ("cpu", "cuda"):
         cases = bench._select(device, [])
-        assert {case.operation for case in cases} == set(OPERATIONS) - {"rope.axis_map"}
+        assert {case.operation for case in cases} == set(OPERATIONS) - NO_KERNEL
         assert len({case.name for case in cases}) == len(cases)
 
 

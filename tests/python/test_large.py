@@ -7,7 +7,7 @@ from example_calls import integers
 from example_helpers import assert_results, each_example, run_with_outputs, tensors, with_outputs
 from helpers import assert_same_bits, assert_same_values, numpy_dtype, on, random_bits, to_torch
 
-from skiptile import compat, reference, rope, sparse24, topk, video
+from skiptile import attention, compat, reference, rope, sparse24, topk, video
 
 BF16 = numpy_dtype("bfloat16")
 
@@ -35,6 +35,12 @@ def test_offsets_past_31_bits_in_every_argument(device, example):
             strides[dim] = (2**31 // (dense.shape[dim] - 1) // 64 + 1) * 64
             arguments[name] = memory.view(dense.dtype).as_strided(dense.shape, strides).copy_(dense)
             assert_results(run_with_outputs(example, arguments), expected)
+
+
+@on("cuda-sm80")
+@each_example(lambda example: example.attends)
+def test_offsets_past_31_bits_in_the_mma_sync_kernel(device, example):
+    test_offsets_past_31_bits_in_every_argument(device, example)
 
 
 # The tests below repeat a small problem, so the small problem's result must repeat too.
@@ -75,6 +81,18 @@ def check_placement(device, times, heads, head_dim):
     assert_repeats(video.place(x, layout, all_kinds), reference.video.place(small, layout, kinds))
 
 
+def check_attention(device, times, head_dim):
+    layout, kinds = video.Layout(2, 3, 1), np.array([[1]])
+    # With equal logits and a window of one, each video token is the mean of itself and the text.
+    v = 2 * integers((1, 7, 1, head_dim), BF16)
+    q, values = repeated(np.zeros_like(v), times, device), repeated(v, times, device)
+    out = video.attention(
+        q, q, values, layout, half_width=1, head_kinds=repeated(kinds, times, device)
+    )
+    assert_repeats(out[:, :6], (v[:, :6] + v[:, 6:]) / 2)
+    assert_repeats(attention.dense(q, q[:, :2], values[:, :2])[:, :1], (v[:, :1] + v[:, 1:2]) / 2)
+
+
 def check_block_scores(device, times, heads, columns):
     config = topk.Config(init_blocks=1, local_blocks=1)
     small, keys = integers((heads, 7, columns), BF16), 16 * columns + 16
@@ -111,6 +129,7 @@ def check_sparse(device, times, shape):
         pytest.param(check_rope, (1, 16), id="rope"),
         pytest.param(check_gathers, (8,), id="gathers"),
         pytest.param(check_placement, (1, 8), id="placement"),
+        pytest.param(check_attention, (8,), id="attention"),
         pytest.param(check_block_scores, (1, 15), id="block_scores"),
         pytest.param(check_sparse, ((7, 8),), id="sparse_rows"),
         pytest.param(check_sparse, ((1, 2, 32),), id="sparse_batches"),

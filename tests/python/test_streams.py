@@ -85,18 +85,19 @@ def allocations():
 
 
 @each_example()
-def test_allocates_nothing_but_its_results(device, example):
+def test_allocates_nothing_but_its_results_and_workspace(device, example):
     arrays, _ = with_outputs(example, inputs := example.arrays())
     plain, with_out = tensors(inputs, device), tensors(arrays, device)
     example.run(plain)
 
+    workspaces = (0, 1) if example.attends else (0,)
     before = allocations()
     results = example.run(plain)
-    assert allocations() - before == (0 if example.in_place else len(results))
+    assert allocations() - before - (0 if example.in_place else len(results)) in workspaces
     if example.takes_out:
         before = allocations()
         run_with_outputs(example, with_out)
-        assert allocations() == before
+        assert allocations() - before in workspaces
 
 
 @each_example()
