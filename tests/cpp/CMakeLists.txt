@@ -1,0 +1,22 @@
+find_package(GTest QUIET)
+if(NOT TARGET GTest::gtest_main)
+  message(FATAL_ERROR "The C++ tests need GoogleTest; on Debian and Ubuntu install libgtest-dev.")
+endif()
+
+function(skiptile_add_tests name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE skiptile skiptile_internal GTest::gtest_main)
+  # The tests' own code needs no speed, and optimising it would double their build time.
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+endfunction()
+
+file(GLOB host_tests CONFIGURE_DEPENDS *_test.cpp)
+skiptile_add_tests(skiptile_tests ${host_tests} support.cpp)
+
+file(GLOB gpu_tests CONFIGURE_DEPENDS *_test.cu)
+if(SKIPTILE_WITH_CUDA AND gpu_tests)
+  skiptile_add_tests(skiptile_gpu_tests ${gpu_tests})
+  set_target_properties(skiptile_gpu_tests PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(skiptile_gpu_tests PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+endif()
