@@ -7,6 +7,7 @@ set(SKIPTILE_CUDA_ARCHITECTURES "80-real;90-real;80-virtual" CACHE STRING
 option(SKIPTILE_PYTHON "Build the Python package's library" OFF)
 option(SKIPTILE_TESTS "Build the C++ tests" OFF)
 option(SKIPTILE_WERROR "Treat warnings as errors" OFF)
+option(SKIPTILE_BOUNDED_WAITS "Make GPU barrier waits trap in place of hanging" ${SKIPTILE_TESTS})
 option(SKIPTILE_SANITIZE "Build with ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -24,7 +25,8 @@ include(cmake/FindNvcc.cmake)
 # What every source of the project compiles with.
 add_library(skiptile_internal INTERFACE)
 target_include_directories(skiptile_internal INTERFACE include src)
-target_compile_definitions(skiptile_internal INTERFACE SKIPTILE_WITH_CUDA=${SKIPTILE_WITH_CUDA})
+target_compile_definitions(skiptile_internal INTERFACE SKIPTILE_WITH_CUDA=${SKIPTILE_WITH_CUDA}
+  "$<$<COMPILE_LANGUAGE:CUDA>:SKIPTILE_BOUNDED_WAITS=$<BOOL:${SKIPTILE_BOUNDED_WAITS}>>")
 target_compile_options(skiptile_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SKIPTILE_WERROR}>>:-Werror>"

@@ -14,7 +14,7 @@ endif()
 
 if(SKIPTILE_WITH_CUDA)
   enable_language(CUDA)
-  find_package(CUDAToolkit 12.4 REQUIRED)
+  find_package(CUDAToolkit 12.5 REQUIRED)
   # CMake 3.25.1 has no C++20 setting for nvcc.
   string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")
   set(CMAKE_CUDA_STANDARD_COMPUTED_DEFAULT "")

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "skiptile/tensor.h"
@@ -17,6 +18,13 @@ struct Context {
   Device device;
   void* stream = nullptr;         // a cudaStream_t
   FaultBuffer* faults = nullptr;  // without one, a GPU skips bad values and tells nobody
+};
+
+// Scratch memory on the context's device, aligned to 16 bytes. Its contents mean nothing between
+// calls, but calls that run at the same time need one each.
+struct Workspace {
+  void* data = nullptr;
+  size_t bytes = 0;
 };
 
 // Waits for the context's stream. If its buffer holds a fault, clears it and throws it as an Error.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "skiptile/context.h"
 #include "skiptile/error.h"
@@ -25,5 +26,35 @@ void place(const Context& context, const Tensor& x, const Layout& layout, const 
 // The inverse of place().
 void restore(const Context& context, const Tensor& x, const Layout& layout,
              const Tensor& head_kinds, const Tensor& out);
+
+// The multiple of 128 whose mask covers the share of all pairs that is nearest to `density`.
+int64_t half_width(const Layout& layout, double density, int64_t sink = 0);
+
+struct Options {
+  // After placement, video query i sees video key j if |i - j| < half_width or j < sink.
+  int64_t half_width = 0;
+  int64_t sink = 0;
+  std::optional<Tensor> text_lengths = {};  // [batch]; no query sees the text keys after them
+  std::optional<float> scale = {};          // by default 1 / sqrt(head_dim)
+  int64_t samples = 64;                     // queries that the profile judges each head on
+  uint64_t seed = 0;                        // for drawing them
+};
+
+size_t profile_workspace_bytes(const Tensor& q, const Layout& layout, const Options& options);
+
+// Writes to head_kinds, int32 [batch, heads], whether each head comes closer to dense attention as
+// a spatial (0) or a temporal (1) one.
+void profile(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+             const Layout& layout, const Tensor& head_kinds, Workspace workspace,
+             const Options& options);
+
+size_t attention_workspace_bytes(const Tensor& q, const Tensor& k, const Layout& layout,
+                                 const Options& options);
+
+// The whole step: profiles if there are no head_kinds, attends, and writes the tokens to out in
+// their original order.
+void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+               const Layout& layout, const std::optional<Tensor>& head_kinds, const Tensor& out,
+               Workspace workspace, const Options& options);
 
 }  // namespace skiptile::video

@@ -1,5 +1,6 @@
 """Checks of plain Python arguments. The compiled library checks the tensors."""
 
+import numbers
 import operator
 from typing import Any
 
@@ -22,6 +23,17 @@ def integer(operation: str, name: str, value: Any, minimum: int) -> int:
         raise ValueError(f"{operation}: {name} is {value}, but must be at least {minimum}")
     checked: int = value
     return checked
+
+
+def real(operation: str, name: str, value: Any) -> float:
+    """`value` as a float. A tensor is refused, because reading it would synchronise."""
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{operation}: {name} is {value!r}, but must be a number")
+    return float(value)
+
+
+def optional_real(operation: str, name: str, value: Any) -> float | None:
+    return None if value is None else real(operation, name, value)
 
 
 def integer_fields(operation: str, frozen: object, **minimums: int) -> None:

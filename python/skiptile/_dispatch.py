@@ -22,7 +22,13 @@ _TYPE_CODES = {
     "bool": 6,
     "float8_e4m3fn": 10,
 }
-_SCALAR_TYPES = {"int": int, "SymInt": int, "float": float, "bool": bool, "str": str}
+_SCALAR_TYPES: dict[str, Any] = {
+    "int": int,
+    "SymInt": int,
+    "float": (float, int),
+    "bool": bool,
+    "str": str,
+}
 
 
 class _Signature:
@@ -142,8 +148,8 @@ def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
         for index in in_torch:
             if arguments[index].requires_grad and torch.is_grad_enabled():
                 raise ValueError(
-                    f"{signature.label}: {signature.names[index]} requires a gradient, but skiptile "
-                    "has no backward pass; call it under torch.no_grad() or torch.inference_mode()"
+                    f"{signature.label}: {signature.names[index]} requires a gradient, but "
+                    "skiptile has no backward pass; call it under torch.no_grad()"
                 )
         if len(in_torch) < len(present):  # NumPy arrays, perhaps beside CPU tensors
             result = signature.call_with_arrays(*arguments)

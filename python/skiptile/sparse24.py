@@ -74,7 +74,7 @@ def mask_(weight: Array, meta: AnyArray) -> Array:
 def add_product_(d: Array, values: AnyArray, meta: AnyArray, b: AnyArray) -> Array:
     """Add A times b transposed to d, in place, without tensor cores. Returns d.
 
-    `values` and `meta` describe A [M, K]; b is [N, K] and d is [M, N], each with L first in a batch.
+    `values` and `meta` describe A [M, K]; b is [N, K] and d is [M, N], with L first in a batch.
     Sums are fp32, or int32 for int8.
     """
     _add_product(d, values, meta, b)

@@ -13,6 +13,9 @@ namespace {
 constexpr int kMaxDevices = 256;
 std::array<std::atomic<bool>, kMaxDevices> device_was_used;
 
+// TVM-FFI holds the error already.
+struct AlreadyRaised : std::exception {};
+
 // The Python side catches this and names the argument.
 [[noreturn]] void wrong_type() {
   throw Error(Error::Kind::kType, "skiptile: an argument has the wrong type");
@@ -97,6 +100,11 @@ double from_any(const TVMFFIAny& value) {
 }
 
 template <>
+float from_any(const TVMFFIAny& value) {
+  return static_cast<float>(from_any<double>(value));
+}
+
+template <>
 bool from_any(const TVMFFIAny& value) {
   return from_any<int64_t>(value) != 0;
 }
@@ -127,6 +135,26 @@ void to_any(const std::string& value, TVMFFIAny* result) {
   if (TVMFFIStringFromByteArray(&bytes, result) != 0) throw std::bad_alloc();
 }
 
+Scratch::Scratch(const Context& context, size_t bytes) : workspace_{nullptr, bytes} {
+  if (bytes == 0) return;
+  if (!context.device.is_cuda()) {
+    workspace_.data = ::operator new(bytes);
+    return;
+  }
+  auto size = static_cast<int64_t>(bytes);
+  DLTensor wanted{nullptr, {kDLCUDA, context.device.index}, 1, {kDLUInt, 8, 1}, &size};
+  if (TVMFFIEnvTensorAlloc(&wanted, &tensor_) != 0) throw AlreadyRaised();
+  workspace_.data = TVMFFITensorGetDLTensorPtr(tensor_)->data;
+}
+
+Scratch::~Scratch() {
+  if (tensor_ != nullptr) {
+    TVMFFIObjectDecRef(tensor_);
+  } else {
+    ::operator delete(workspace_.data);
+  }
+}
+
 Context context_for(Device device) {
   if (!device.is_cuda()) return {};
   FaultBuffer* faults = gpu::shared_fault_buffer(device);
@@ -154,6 +182,10 @@ void check_faults() {
 int raise_current_exception() noexcept {
   try {
     throw;
+  } catch (const AlreadyRaised&) {
+    return -1;
+  } catch (const std::bad_alloc&) {
+    TVMFFIErrorSetRaisedFromCStr("MemoryError", "skiptile: out of host memory");
   } catch (const Error& error) {
     const Error::Kind kind = error.kind();
     TVMFFIErrorSetRaisedFromCStr(kind == Error::Kind::kValue  ? "ValueError"

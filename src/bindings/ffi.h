@@ -27,6 +27,8 @@ int64_t from_any(const TVMFFIAny& value);
 template <>
 double from_any(const TVMFFIAny& value);
 template <>
+float from_any(const TVMFFIAny& value);
+template <>
 bool from_any(const TVMFFIAny& value);
 template <>
 std::string_view from_any(const TVMFFIAny& value);
@@ -35,6 +37,22 @@ Integers from_any(const TVMFFIAny& value);
 
 void to_any(int64_t value, TVMFFIAny* result);
 void to_any(const std::string& value, TVMFFIAny* result);
+
+// Workspace for one call. On a GPU it comes from the caller's allocator, which orders its reuse by
+// stream and knows about graph capture.
+class Scratch {
+ public:
+  Scratch(const Context& context, size_t bytes);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  Workspace workspace() const { return workspace_; }
+
+ private:
+  TVMFFIObjectHandle tensor_ = nullptr;
+  Workspace workspace_;
+};
 
 Context context_for(Device device);
 // With SKIPTILE_CHECK=1, raises what the call's kernels recorded.

@@ -29,10 +29,43 @@ void place_qkv(const Context& context, Tensor query, Tensor key, Tensor value, T
               {frames, frame_tokens, text_tokens}, {"best_mask_idx", head_kinds});
 }
 
+using OptionalTensor = std::optional<Tensor>;
+
+int64_t width_for(int64_t frames, int64_t frame_tokens, int64_t text_tokens, double density,
+                  int64_t sink) {
+  return half_width({frames, frame_tokens, text_tokens}, density, sink);
+}
+
+void profile_heads(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+                   const OptionalTensor& text_lengths, const Tensor& out, int64_t frames,
+                   int64_t frame_tokens, int64_t text_tokens, bool text_first, int64_t half_width,
+                   int64_t sink, std::optional<float> scale, int64_t samples, int64_t seed) {
+  const Layout layout{frames, frame_tokens, text_tokens, text_first};
+  const Options options{half_width, sink,    text_lengths,
+                        scale,      samples, static_cast<uint64_t>(seed)};
+  const ffi::Scratch scratch(context, profile_workspace_bytes(q, layout, options));
+  profile(context, q, k, v, layout, out, scratch.workspace(), options);
+}
+
+void attend(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+            const OptionalTensor& text_lengths, const OptionalTensor& head_kinds, const Tensor& out,
+            int64_t frames, int64_t frame_tokens, int64_t text_tokens, bool text_first,
+            int64_t half_width, int64_t sink, std::optional<float> scale, int64_t samples,
+            int64_t seed) {
+  const Layout layout{frames, frame_tokens, text_tokens, text_first};
+  const Options options{half_width, sink,    text_lengths,
+                        scale,      samples, static_cast<uint64_t>(seed)};
+  const ffi::Scratch scratch(context, attention_workspace_bytes(q, k, layout, options));
+  attention(context, q, k, v, layout, head_kinds, out, scratch.workspace(), options);
+}
+
 }  // namespace
 
 SKIPTILE_EXPORT(video_place, move<place>)
 SKIPTILE_EXPORT(video_restore, move<restore>)
 SKIPTILE_EXPORT(video_place_qkv, place_qkv)
+SKIPTILE_EXPORT(video_half_width, width_for)
+SKIPTILE_EXPORT(video_profile, profile_heads)
+SKIPTILE_EXPORT(video_attention, attend)
 
 }  // namespace skiptile::video

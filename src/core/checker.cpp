@@ -1,6 +1,7 @@
 #include "core/checker.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "core/overlap.h"
 
@@ -22,6 +23,11 @@ std::string to_text(std::span<const int64_t> shape) {
   std::string text;
   for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
+}
+
+std::string real_text(double number) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.begin(), text.end(), number).ptr};
 }
 
 void Checker::raise(Error::Kind kind, const std::string& message) const {
@@ -77,6 +83,15 @@ void Checker::same_dtype(Argument argument, Argument model) const {
 void Checker::in_range(const char* name, int64_t value, int64_t low, int64_t high) const {
   require(low <= value && value <= high, name, " is ", value, ", but must be from ", low, " to ",
           high);
+}
+
+Tensor Checker::workspace(Workspace workspace, size_t bytes) const {
+  const auto needed = static_cast<int64_t>(bytes);
+  require(workspace.bytes >= bytes, "workspace has ", static_cast<int64_t>(workspace.bytes),
+          " bytes, but needs ", needed);
+  require(bytes == 0 || (workspace.data && reinterpret_cast<uintptr_t>(workspace.data) % 16 == 0),
+          "workspace must point to memory that is aligned to 16 bytes");
+  return Tensor::contiguous(workspace.data, DType::kUInt8, {needed}, context_.device);
 }
 
 void Checker::disjoint(std::span<const Argument> outputs, std::span<const Argument> inputs) const {

@@ -15,6 +15,7 @@ namespace skiptile {
 
 using DTypes = std::span<const DType>;
 inline constexpr DType kFloatTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+inline constexpr DType kHalfTypes[] = {DType::kFloat16, DType::kBFloat16};
 inline constexpr DType kIndexTypes[] = {DType::kInt32, DType::kInt64};
 inline constexpr DType kFloat32Only[] = {DType::kFloat32};
 
@@ -23,6 +24,9 @@ std::string to_text(Device device);
 std::string to_text(std::span<const int64_t> shape);
 inline std::string to_text(std::string_view text) { return std::string(text); }
 inline std::string to_text(int64_t number) { return std::to_string(number); }
+
+// The shortest text that reads back as the number.
+std::string real_text(double number);
 
 inline std::span<const int64_t> shape_of(const Tensor& tensor) {
   return {tensor.shape.data(), static_cast<size_t>(tensor.rank)};
@@ -75,6 +79,9 @@ class Checker {
                 std::initializer_list<Argument> inputs) const {
     disjoint(std::span(outputs.begin(), outputs.size()), std::span(inputs.begin(), inputs.size()));
   }
+
+  // The first `bytes` of a workspace, as a tensor for disjoint().
+  Tensor workspace(Workspace workspace, size_t bytes) const;
 
   FaultSite fault(const char* format) const { return {context_, operation_, format}; }
 

@@ -29,6 +29,9 @@ struct DeviceInfo {
 
 const DeviceInfo& device_info(Device device);
 
+// Whether the Hopper kernels may run. SKIPTILE_GPU_ISA=sm80 turns them off.
+bool use_hopper(Device device);
+
 // A count of blocks as a grid's x dimension, which alone may pass 65,535.
 unsigned grid_size(int64_t blocks);
 

@@ -67,6 +67,18 @@ void throw_cuda_error(cudaError_t status) {
 
 const DeviceInfo& device_info(Device device) { return state_of(device).info; }
 
+bool use_hopper(Device device) {
+  const bool present = device_info(device).compute_capability == 90;
+  const char* variable = std::getenv("SKIPTILE_GPU_ISA");
+  const std::string forced = variable != nullptr ? variable : "";
+  if (forced.empty() || forced == "sm80" || (present && forced == "sm90")) {
+    return present && forced != "sm80";
+  }
+  throw Error(Error::Kind::kValue, "SKIPTILE_GPU_ISA is \"" + forced +
+                                       "\", but this GPU runs only: sm80" +
+                                       (present ? " sm90" : ""));
+}
+
 unsigned grid_size(int64_t blocks) {
   if (blocks > kMaxInt32) {
     throw Error(Error::Kind::kValue, "the call needs " + std::to_string(blocks) +

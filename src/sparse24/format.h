@@ -23,7 +23,7 @@ struct FormatParams {
   bool* found_too_dense;  // set by the GPU
 
   // Throws for a group given by its index among all the groups.
-  void report_too_dense(int64_t index) const {
+  SKIPTILE_HD void report_too_dense(int64_t index) const {
     const int64_t row = index / extent.groups();
     too_dense.report(row % extent.rows, index % extent.groups() * 4, row / extent.rows);
   }

@@ -32,7 +32,21 @@ struct PlacementParams {
   Direction direction;
   TokenOrder order;
   IndexView head_kinds;
+  int kinds_per_head;  // a kv head moves if any query head of its group is temporal
+  bool temporal_only;  // spatial heads are left out of the output
+
+  SKIPTILE_HD bool is_temporal(int batch, int head) const {
+    for (int member = 0; member < kinds_per_head; ++member) {
+      if (head_kinds(batch, head * kinds_per_head + member) != 0) return true;
+    }
+    return false;
+  }
 };
+
+// Places the heads of k and v that a temporal query head reads. The arguments have been checked.
+void place_temporal_heads(const Context& context, const Tensor& k, const Tensor& v,
+                          const Layout& layout, const Tensor& head_kinds, const Tensor& placed_k,
+                          const Tensor& placed_v);
 
 // Places or restores up to kMaxMoves tensors of one shape and dtype, in one launch.
 void move_tokens(const Checker& check, Direction direction, std::span<const Argument> inputs,

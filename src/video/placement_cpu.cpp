@@ -29,8 +29,11 @@ class Cursor {
 
   std::byte* target(const WordRows& to) const { return to.row(batch_, token(), head()); }
 
+  // Null for a row that is left out.
   const std::byte* source(const WordRows& from) const {
-    if (params_.head_kinds(batch_, head()) == 0) return from.row(batch_, token(), head());
+    if (!params_.is_temporal(batch_, head())) {
+      return params_.temporal_only ? nullptr : from.row(batch_, token(), head());
+    }
     const bool placing = params_.direction == Direction::kPlace;
     return from.row(
         batch_, placing ? params_.order.original(token()) : params_.order.placed(token()), head());
@@ -57,12 +60,12 @@ void move_rows(const PlacementParams& params, const PlacementParams::Move& move,
   int slot = 0;
   for (int64_t row = begin; row < end + kPrefetchRows; ++row) {
     if (row >= begin + kPrefetchRows) {
-      copier.copy(sources[slot], writer.target(move.to));
+      if (sources[slot] != nullptr) copier.copy(sources[slot], writer.target(move.to));
       writer.advance();
     }
     if (row < end) {
       sources[slot] = reader.source(move.from);
-      copier.prefetch(sources[slot]);
+      if (sources[slot] != nullptr) copier.prefetch(sources[slot]);
       reader.advance();
     }
     slot = slot + 1 == kPrefetchRows ? 0 : slot + 1;

@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kThreads)
   const int tile = params.heads_adjacent ? outer : inner;
   const int first = tile * kRowsInFlight * blockDim.y + threadIdx.y;
   const auto& [from, to] = params.moves[blockIdx.y];
-  const bool temporal = params.head_kinds(batch, head) != 0;
+  const bool temporal = params.is_temporal(batch, head);
+  if (!temporal && params.temporal_only) return;
   const bool placing = params.direction == Direction::kPlace;
 
   for (int64_t word = threadIdx.x; word < params.row.words; word += blockDim.x) {

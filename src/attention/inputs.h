@@ -1,0 +1,66 @@
+// q, k and v, checked and ready for a kernel.
+#pragma once
+
+#include "core/checker.h"
+#include "core/rows.h"
+
+namespace skiptile::attention {
+
+inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxTokens = 1 << 29;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+// [batch, tokens, heads, head_dim].
+struct Heads {
+  void* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t channel_stride = 1;
+  bool vector_rows = false;
+
+  Heads() = default;
+  explicit Heads(const Tensor& tensor)
+      : data(tensor.data),
+        batch_stride(tensor.stride(0)),
+        token_stride(tensor.stride(1)),
+        head_stride(tensor.stride(2)),
+        channel_stride(tensor.stride(3)),
+        vector_rows(has_vector_rows(tensor)) {}
+
+  SKIPTILE_HD int64_t offset(int batch, int token, int head) const {
+    return batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
+struct Shape {
+  int batch = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int queries = 0;
+  int keys = 0;
+  int head_dim = 0;
+
+  SKIPTILE_HD int all_heads() const { return batch * heads; }
+  SKIPTILE_HD int kv_head(int head) const { return head / (heads / kv_heads); }
+  bool empty() const { return all_heads() == 0 || queries == 0; }
+};
+
+struct Inputs {
+  Heads q;
+  Heads k;
+  Heads v;
+  DType dtype;
+  Shape shape;
+  // Kernels take the maximum before they scale, so the scale's sign goes into q, exactly.
+  float log2_scale;  // |scale| * log2(e), above zero
+  bool negate_q;
+};
+
+Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                    std::optional<float> scale);
+
+// Checks q alone, for the functions that size a workspace from it.
+void check_queries(const Checker& check, const Tensor& q);
+
+}  // namespace skiptile::attention

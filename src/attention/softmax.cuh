@@ -1,0 +1,130 @@
+// The online softmax of 16 rows of logits, held by a warp in the accumulator layout of ptx/mma.cuh.
+#pragma once
+
+#include <climits>
+
+#include "attention/tiles.h"
+#include "cuda/launch.cuh"
+#include "cuda/packet.cuh"
+
+namespace skiptile::attention {
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % gpu::kWarpSize; }
+
+// A thread holds two rows, `half` 0 and 1, and of each a pair of columns in every eight.
+__device__ __forceinline__ int row_of_half(int half) { return lane_index() / 4 + 8 * half; }
+__device__ __forceinline__ int first_column() { return lane_index() % 4 * 2; }
+__device__ constexpr int half_of(int value) { return value / 2 % 2; }
+__device__ constexpr int column_step(int value) { return value / 4 * 8 + value % 2; }
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// `first_row` is the place of the warp's rows in the window's tile.
+template <int kCount>
+__device__ __forceinline__ void hide_outside(float (&logits)[kCount], const Window& window,
+                                             int first_row) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Interval seen = window.seen_by(first_row + row_of_half(half));
+    const Interval steps{seen.begin - first_column(), seen.end - first_column()};
+#pragma unroll
+    for (int value = 0; value < kCount; ++value) {
+      if (half_of(value) == half && !steps.holds(column_step(value))) logits[value] = -kInfinity;
+    }
+  }
+}
+
+// Rounds weights to the A operands of the product with V.
+template <DType kType, int kCount>
+__device__ __forceinline__ void pack_weights(const float (&weights)[kCount],
+                                             uint32_t (&packed)[kCount / 2]) {
+#pragma unroll
+  for (int pair = 0; pair < kCount / 2; ++pair) {
+    packed[pair] = gpu::pack_halves<kType>(weights[2 * pair], weights[2 * pair + 1]);
+  }
+}
+
+// Exponents count from an origin that follows the running maximum lazily: it moves only when a
+// weight would pass 2^kHeadroom. So most tiles need no shuffles and no rescaling of the output.
+class OnlineSoftmax {
+ public:
+  // Turns logits into weights. If it returns true, rescale() is due before they are multiplied.
+  template <int kCount>
+  __device__ __forceinline__ bool weigh(float (&logits)[kCount], float log2_scale) {
+    const bool moved = __any_sync(gpu::kAllLanes, may_overflow(logits));
+    if (moved) move_origin(logits, log2_scale);
+#pragma unroll
+    for (int value = 0; value < kCount; ++value) {
+      logits[value] = fast_exp2(fmaf(logits[value], log2_scale, -origin_[half_of(value)]));
+      total_[half_of(value)] += logits[value];
+    }
+    return moved;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void rescale(float (&sums)[kCount]) const {
+#pragma unroll
+    for (int value = 0; value < kCount; ++value) sums[value] *= shrink_[half_of(value)];
+  }
+
+  // Normalises the output, and gives each row's log2 of its sum of exponentials.
+  template <int kCount>
+  __device__ __forceinline__ void finish(float (&sums)[kCount], float (&log2_sums)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float total = total_[half];
+      total += __shfl_xor_sync(gpu::kAllLanes, total, 1);
+      total += __shfl_xor_sync(gpu::kAllLanes, total, 2);
+      shrink_[half] = total == 0 ? 0.0F : __fdividef(1.0F, total);
+      log2_sums[half] = origin_[half] + __log2f(total);
+    }
+    rescale(sums);
+  }
+
+ private:
+  static constexpr float kHeadroom = 8;
+  static constexpr float kNoOrigin = -1e38F;  // finite, so that a hidden logit gives 0 and not NaN
+
+  // Compares bits as integers, for which Hopper has a three-way maximum. That is exact for a limit
+  // that is not negative; a negative one is stored as INT_MIN, which every tile reaches.
+  template <int kCount>
+  __device__ __forceinline__ bool may_overflow(const float (&logits)[kCount]) const {
+    int largest[2] = {INT_MIN, INT_MIN};
+#pragma unroll
+    for (int value = 0; value < kCount; value += 2) {
+      int& row = largest[half_of(value)];
+      row = __vimax3_s32(row, __float_as_int(logits[value]), __float_as_int(logits[value + 1]));
+    }
+    return (largest[0] >= limit_[0]) | (largest[1] >= limit_[1]);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void move_origin(const float (&logits)[kCount], float log2_scale) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = -kInfinity;
+#pragma unroll
+      for (int value = 0; value < kCount; ++value) {
+        if (half_of(value) == half) largest = fmaxf(largest, logits[value]);
+      }
+      largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 1));
+      largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 2));
+      const float origin = fmaxf(origin_[half], largest * log2_scale);
+      shrink_[half] = fast_exp2(origin_[half] - origin);
+      total_[half] *= shrink_[half];
+      origin_[half] = origin;
+      const float limit = __fdividef(origin + kHeadroom, log2_scale);
+      limit_[half] = limit >= 0 ? __float_as_int(limit) : INT_MIN;
+    }
+  }
+
+  float origin_[2] = {kNoOrigin, kNoOrigin};
+  int limit_[2] = {INT_MIN, INT_MIN};  // the logit at which the origin must move
+  float total_[2] = {};                // of this thread's columns
+  float shrink_[2] = {};
+};
+
+}  // namespace skiptile::attention

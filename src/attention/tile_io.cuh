@@ -1,0 +1,101 @@
+// Moves rows of one head between global memory and a swizzled tile, without TMA.
+#pragma once
+
+#include "attention/engine.h"
+#include "attention/softmax.cuh"
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/swizzled_tile.cuh"
+
+namespace skiptile::attention {
+
+struct HeadRows {
+  const Heads& tensor;
+  int batch;
+  int head;
+  int head_dim;
+  bool negate = false;
+};
+
+// Starts to fill a tile, by `kThreads` threads. token_of(row) is -1 for a row of zeros; columns
+// past head_dim are zeros too.
+template <int kThreads, int kUnroll, int kRows, int kColumns, class TokenOf>
+__device__ __forceinline__ void load_tile(gpu::SwizzledTile<kRows, kColumns>& tile,
+                                          const HeadRows& rows, int thread, TokenOf token_of) {
+  constexpr int kChunks = kColumns / 8;
+  constexpr int kRowStep = kThreads / kChunks;
+  const Heads& tensor = rows.tensor;
+  const int chunk = static_cast<unsigned>(thread) % kChunks;
+  const int first_row = static_cast<unsigned>(thread) / kChunks;
+  const bool has_column = 8 * chunk < rows.head_dim;
+  const auto* head =
+      static_cast<const uint16_t*>(tensor.data) + tensor.offset(rows.batch, 0, rows.head);
+  if (tensor.vector_rows && !rows.negate) {
+#pragma unroll kUnroll
+    for (int step = 0; step < kRows; step += kRowStep) {
+      const int row = first_row + step;
+      if (kRows % kRowStep != 0 && row >= kRows) break;
+      const int token = token_of(row);
+      ptx::copy_async(ptx::shared_address(&tile.chunk(row, chunk)),
+                      head + 8 * chunk + token * tensor.token_stride, has_column && token >= 0);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int row = first_row; row < kRows; row += kRowStep) {
+    const int token = token_of(row);
+    const uint16_t* from = head + token * tensor.token_stride + 8 * chunk * tensor.channel_stride;
+    auto* to = reinterpret_cast<uint16_t*>(&tile.chunk(row, chunk));
+#pragma unroll 2
+    for (int at = 0; at < 8; ++at, from += tensor.channel_stride) {
+      to[at] = has_column && token >= 0 ? *from ^ (rows.negate ? 0x8000 : 0) : 0;
+    }
+  }
+}
+
+// Finishes a warp's 16 rows and writes them out, through the same rows of the query tile.
+template <DType kType, int kRows, int kColumns>
+__device__ __forceinline__ void store_rows(const EngineParams& params, const Work& work,
+                                           OnlineSoftmax& softmax, float (&sums)[kColumns / 2],
+                                           gpu::SwizzledTile<kRows, kColumns>& tile,
+                                           int first_row) {
+  float log2_sums[2];
+  softmax.finish(sums, log2_sums);
+  __syncwarp();
+#pragma unroll
+  for (int value = 0; value < kColumns / 2; value += 2) {
+    uint4& chunk = tile.chunk(first_row + row_of_half(half_of(value)), value / 4);
+    reinterpret_cast<uint32_t*>(&chunk)[lane_index() % 4] =
+        gpu::pack_halves<kType>(sums[value], sums[value + 1]);
+  }
+  if (params.lse != nullptr && first_column() == 0) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      params.store_lse(work, params.token_of(work, first_row + row_of_half(half)), log2_sums[half]);
+    }
+  }
+  __syncwarp();
+
+  constexpr int kChunks = kColumns / 8;
+  const Heads& out = params.out;
+  const int chunk = lane_index() % kChunks;
+  const int own_token = params.token_of(work, first_row + lane_index() % 16);
+  uint16_t* column = static_cast<uint16_t*>(out.data) + out.offset(work.batch, 0, work.head) +
+                     8 * chunk * out.channel_stride;
+#pragma unroll 4
+  for (int step = 0; step < 16; step += gpu::kWarpSize / kChunks) {
+    const int row = step + lane_index() / kChunks;
+    const int token = __shfl_sync(gpu::kAllLanes, own_token, row);
+    if (token < 0 || 8 * chunk >= params.shape.head_dim) continue;
+    const uint4& from = tile.chunk(first_row + row, chunk);
+    uint16_t* to = column + token * out.token_stride;
+    if (out.vector_rows) {
+      *reinterpret_cast<uint4*>(to) = from;
+    } else {
+#pragma unroll 1
+      for (int at = 0; at < 8; ++at)
+        to[at * out.channel_stride] = reinterpret_cast<const uint16_t*>(&from)[at];
+    }
+  }
+}
+
+}  // namespace skiptile::attention

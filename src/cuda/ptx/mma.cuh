@@ -1,0 +1,42 @@
+// Warp-wide matrix instructions, on any sm_80+ GPU.
+//
+// In an accumulator of 16 x N, a thread's value i stands in row lane / 4 + 8 * (i / 2 % 2) and
+// column 8 * (i / 4) + 2 * (lane % 4) + i % 2. wgmma keeps that layout for each of its four warps.
+#pragma once
+
+#include "skiptile/tensor.h"
+
+namespace skiptile::ptx {
+
+// Four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_matrices(uint32_t* parts, uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
+               : "r"(address)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices_transposed(uint32_t* parts, uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
+               : "r"(address)
+               : "memory");
+}
+
+// d[0..4) += a[0..4) * b[0..2): 16 x 16 times 16 x 8.
+template <DType kType>
+__device__ __forceinline__ void mma(float* d, const uint32_t* a, const uint32_t* b) {
+#define SKIPTILE_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == DType::kBFloat16) {
+    SKIPTILE_MMA("bf16");
+  } else {
+    SKIPTILE_MMA("f16");
+  }
+#undef SKIPTILE_MMA
+}
+
+}  // namespace skiptile::ptx

@@ -1,0 +1,109 @@
+// Hopper's asynchronous matrix product, issued by a warpgroup of four warps.
+#pragma once
+
+#include "skiptile/tensor.h"
+
+namespace skiptile::ptx {
+
+inline constexpr int kWarpgroupThreads = 128;
+
+// Describes an operand in the layout of gpu::SwizzledTile. `panel_bytes` counts only for a B that
+// is transposed and more than 64 elements wide.
+class MatrixDescriptor {
+ public:
+  __device__ explicit MatrixDescriptor(uint32_t address, uint32_t panel_bytes = 16)
+      : low_(address >> 4 | panel_bytes >> 4 << 16) {}
+
+  __device__ uint64_t at(uint32_t byte_offset) const {
+    constexpr uint64_t kSwizzle128 = 1ULL << 62;
+    constexpr uint64_t kEightRows = uint64_t{1024 >> 4} << 32;
+    return kSwizzle128 | kEightRows | (low_ + (byte_offset >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
+// Orders earlier writes to registers before the products that follow.
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving work on these registers across a fence or a wait.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// clang-format off
+#define SKIPTILE_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SKIPTILE_D16(i) SKIPTILE_D4(i), SKIPTILE_D4(i + 4), SKIPTILE_D4(i + 8), SKIPTILE_D4(i + 12)
+#define SKIPTILE_OPERANDS16 SKIPTILE_D16(0)
+#define SKIPTILE_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define SKIPTILE_OPERANDS32 SKIPTILE_OPERANDS16, SKIPTILE_D16(16)
+#define SKIPTILE_NAMES32 SKIPTILE_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SKIPTILE_OPERANDS48 SKIPTILE_OPERANDS32, SKIPTILE_D16(32)
+#define SKIPTILE_NAMES48 SKIPTILE_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SKIPTILE_OPERANDS64 SKIPTILE_OPERANDS48, SKIPTILE_D16(48)
+#define SKIPTILE_NAMES64 SKIPTILE_NAMES48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SKIPTILE_OPERANDS80 SKIPTILE_OPERANDS64, SKIPTILE_D16(64)
+#define SKIPTILE_NAMES80 SKIPTILE_NAMES64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define SKIPTILE_OPERANDS96 SKIPTILE_OPERANDS80, SKIPTILE_D16(80)
+#define SKIPTILE_NAMES96 SKIPTILE_NAMES80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+
+// d is 64 x n, in `count` registers a thread; o0 to o6 number the operands that follow them.
+#define SKIPTILE_WGMMA(dtype, type, n, count, o0, o1, o2, o3, o4, o5, o6)                         \
+  template <DType kType, bool kAccumulate> requires(kType == DType::dtype)                        \
+  __device__ __forceinline__ void wgmma(float (&d)[count], uint64_t a, uint64_t b) {              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                  \
+                 " {" SKIPTILE_NAMES##count "}, %" #o0 ", %" #o1 ", %" #o2 ", 1, 1, 0, 0;"        \
+                 : SKIPTILE_OPERANDS##count : "l"(a), "l"(b), "n"(int{kAccumulate}));             \
+  }                                                                                               \
+  template <DType kType, bool kAccumulate, bool kTransposeB> requires(kType == DType::dtype)      \
+  __device__ __forceinline__ void wgmma(float (&d)[count], const uint32_t* a, uint64_t b) {       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                  \
+                 " {" SKIPTILE_NAMES##count "}, {%" #o0 ", %" #o1 ", %" #o2 ", %" #o3 "},"        \
+                 " %" #o4 ", %" #o5 ", 1, 1, %" #o6 ";"                                           \
+                 : SKIPTILE_OPERANDS##count                                                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}),     \
+                   "n"(int{kTransposeB}));                                                        \
+  }
+#define SKIPTILE_WGMMA_BOTH_TYPES(...) \
+  SKIPTILE_WGMMA(kBFloat16, "bf16", __VA_ARGS__) SKIPTILE_WGMMA(kFloat16, "f16", __VA_ARGS__)
+
+// wgmma(d, a, b) multiplies 64 x 16 by 16 x n. a is a descriptor or four registers. Rows of b in
+// memory run along the 16, or with kTransposeB along n.
+SKIPTILE_WGMMA_BOTH_TYPES(64, 32, 32, 33, 34, 35, 36, 37, 38)
+SKIPTILE_WGMMA_BOTH_TYPES(96, 48, 48, 49, 50, 51, 52, 53, 54)
+SKIPTILE_WGMMA_BOTH_TYPES(128, 64, 64, 65, 66, 67, 68, 69, 70)
+SKIPTILE_WGMMA_BOTH_TYPES(160, 80, 80, 81, 82, 83, 84, 85, 86)
+SKIPTILE_WGMMA_BOTH_TYPES(192, 96, 96, 97, 98, 99, 100, 101, 102)
+// clang-format on
+
+}  // namespace skiptile::ptx
