@@ -69,9 +69,11 @@ class OnEveryIsa : public testing::TestWithParam<Isa> {
   void TearDown() override;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a type
 #define SKIPTILE_SUITE_ON_EVERY_ISA(Suite)                                 \
   using Suite = ::skiptile::test::OnEveryIsa;                              \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(runnable_isas()), \
                            [](const auto& run) { return name_of(run.param); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace skiptile::test
