@@ -33,7 +33,7 @@ SKIPTILE_HD float float16_to_float(uint16_t bits) {
   return __half2float(__ushort_as_half(bits));
 #else
   const uint32_t magnitude = bits & 0x7fffU;
-  const uint32_t subnormal = bits_as<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  const auto subnormal = bits_as<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
   const uint32_t rebiased = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224U : 112U) << 23);
   return bits_as<float>((magnitude < 0x400 ? subnormal : rebiased) | (bits & 0x8000U) << 16);
 #endif

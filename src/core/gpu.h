@@ -20,7 +20,7 @@ std::string device_name(int index);
 class DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
-  ~DeviceGuard();
+  ~DeviceGuard();  // NOLINT(performance-trivially-destructible): only in a CPU-only build
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
