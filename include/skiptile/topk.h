@@ -40,4 +40,73 @@ struct Sequences {
 void block_scores(const Context& context, const Tensor& scores, const Config& config,
                   const Tensor& out, const Sequences& sequences = {});
 
+// Below, q and out are [total_q, heads, head_dim], and k and v are [total_k, kv_heads, head_dim].
+
+// The rows of the tensor that compress_keys() fills.
+int64_t compressed_rows(int64_t total_k, const Config& config);
+
+struct CompressedKeys {
+  Tensor keys;     // [rows, kv_heads, head_dim]
+  Tensor offsets;  // [sequences + 1]; compress_keys() needs int32
+};
+
+// Averages each full window of k. Rows after the last sequence's are zeroed.
+void compress_keys(const Context& context, const Tensor& k, const Config& config,
+                   const CompressedKeys& out, const Sequences& sequences = {});
+
+struct Options {
+  Sequences sequences = {};
+  std::optional<float> scale = {};                // by default 1 / sqrt(head_dim)
+  std::optional<CompressedKeys> compressed = {};  // the caller's own, for choosing blocks
+  std::optional<Tensor> lse = {};                 // receives the log-sum-exp: fp32 [heads, total_q]
+};
+
+size_t select_workspace_bytes(const Tensor& q, const Tensor& k, const Config& config,
+                              const Options& options = {});
+
+// Writes each query's blocks, ascending and padded with -1, to int32 [kv_heads, total_q, topk].
+void select(const Context& context, const Tensor& q, const Tensor& k, const Config& config,
+            const Tensor& blocks, Workspace workspace, const Options& options = {});
+
+size_t attend_workspace_bytes(const Tensor& q, const Tensor& k, const Config& config,
+                              const Options& options = {});
+
+// Causal attention over the blocks listed in [kv_heads, total_q, n], in any order.
+void attend(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+            const Tensor& blocks, const Config& config, const Tensor& out, Workspace workspace,
+            const Options& options = {});
+
+size_t attention_workspace_bytes(const Tensor& q, const Tensor& k, const Config& config,
+                                 const Options& options = {});
+
+// select(), then attend().
+void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+               const Config& config, const Tensor& out, Workspace workspace,
+               const Options& options = {});
+
+struct PagedCache {
+  Tensor k;           // [pages, page_size, kv_heads, head_dim]
+  Tensor v;           // the same
+  Tensor compressed;  // [pages, page_size / stride, kv_heads, head_dim]
+};
+
+// Rewrites each compressed key whose window ends in [starts[b], lengths[b]). page_table is
+// [batch, width].
+void update_compressed(const Context& context, const PagedCache& cache, const Tensor& page_table,
+                       const Tensor& starts, const Tensor& lengths, const Config& config);
+
+struct DecodeOptions {
+  std::optional<float> scale = {};
+  std::optional<Tensor> lse = {};  // fp32 [batch, heads, new tokens]
+};
+
+size_t decode_workspace_bytes(const Tensor& q, const PagedCache& cache, const Tensor& page_table,
+                              const Tensor& lengths, const Config& config);
+
+// attention() for q and out [batch, new tokens, heads, head_dim]. The lengths include the new
+// tokens, and 0 marks a padding slot.
+void decode(const Context& context, const Tensor& q, const PagedCache& cache,
+            const Tensor& page_table, const Tensor& lengths, const Config& config,
+            const Tensor& out, Workspace workspace, const DecodeOptions& options = {});
+
 }  // namespace skiptile::topk

@@ -3,11 +3,11 @@
 //   two loaders walk the key tiles and feed rings of K and V by TMA;
 //   each consumer warpgroup attends with 64 of the queries.
 // docs/attention.md says why.
+#include "attention/key_map.cuh"
 #include "attention/tile_io.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/tensor_map.cuh"
 
 namespace skiptile::attention {
 namespace {
@@ -76,9 +76,10 @@ struct Storage {
   }
 };
 
-__device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
+__device__ __forceinline__ void await_copies_for_wgmma() {
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  ptx::fence_for_async_reads();
 }
 
 template <class T>
@@ -98,23 +99,21 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, int work_c
     __syncwarp();
     const int key_tiles = finished ? -1 : KeyTiles(job.work, T::kKeys).count();
     if (lane_index() == 0) job.key_tiles = key_tiles;
-    arrive_as_warp(job.planned);
+    job.planned.arrive_as_warp();
     if (finished) return;
 
     const Work& work = job.work;
     load_tile<gpu::kWarpSize, 1>(shared.q[slot.stage],
                                  {params.q, work.batch, work.head, T::kHeadDim, params.negate_q},
                                  lane_index(), [&](int row) { return params.token_of(work, row); });
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
-    ptx::fence_for_async_reads();
+    await_copies_for_wgmma();
     job.gathered.arrive();
   }
 }
 
 template <class T>
-__device__ __forceinline__ void feed_ring(const TensorMaps& tensors, int operand,
-                                          Storage<T>& shared) {
+__device__ __forceinline__ void feed_ring(const EngineParams& params, const TensorMaps& tensors,
+                                          int operand, Storage<T>& shared) {
   using Data = typename T::KeyTileData;
   ptx::RingPosition<T::kStages> ring;
   for (ptx::RingPosition<2> slot;; slot.advance()) {
@@ -125,7 +124,16 @@ __device__ __forceinline__ void feed_ring(const TensorMaps& tensors, int operand
     KeyTiles tiles(work, T::kKeys);
     for (KeyTile tile; tiles.next(tile); ring.advance()) {
       shared.empty[operand][ring.stage].wait(ring.parity ^ 1);
-      if (lane_index() == 0) {
+      const Interval real = tile.window.keys;
+      if (operand == kV && params.mask.kind == Mask::Kind::kSegments && real.begin > 0 &&
+          tile.begin + real.begin > 0) {
+        // The tile hangs over another sequence, whose NaN must not reach this one.
+        load_tile<gpu::kWarpSize, 1>(
+            shared.rings[kV][ring.stage], {params.v, 0, work.kv_head, T::kHeadDim}, lane_index(),
+            [&](int row) { return row < real.begin ? -1 : tile.begin + row; });
+        await_copies_for_wgmma();
+        shared.full[kV][ring.stage].arrive_as_warp();
+      } else if (lane_index() == 0) {
         if (operand == kK) {
           shared.windows[ring.stage] = tile.window;
           shared.partial[ring.stage] = !tile.window.covers({T::kQueries, T::kKeys});
@@ -141,7 +149,7 @@ __device__ __forceinline__ void feed_ring(const TensorMaps& tensors, int operand
       }
       __syncwarp();
     }
-    arrive_as_warp(job.done);
+    job.done.arrive_as_warp();
   }
 }
 
@@ -164,7 +172,7 @@ class Consumer {
       float sums[T::kHeadDim / 2] = {};
       if (key_tiles > 0) attend(shared_.q[slot.stage], key_tiles, softmax, sums);
       store_rows<kType>(params_, job.work, softmax, sums, shared_.q[slot.stage], first_row());
-      arrive_as_warp(job.done);
+      job.done.arrive_as_warp();
     }
   }
 
@@ -238,7 +246,7 @@ class Consumer {
     ptx::wgmma_wait<kPending>();
     ptx::pin(logits);
     if (partial) hide_outside(logits, Window(shared_.windows[k_.stage]), first_row());
-    arrive_as_warp(shared_.empty[kK][k_.stage]);
+    shared_.empty[kK][k_.stage].arrive_as_warp();
     k_.advance();
     const bool moved = softmax.weigh(logits, params_.log2_scale);
     ptx::pin(logits);
@@ -264,7 +272,7 @@ class Consumer {
     ptx::wgmma_wait<0>();
     ptx::pin(weights);
     ptx::pin(sums);
-    arrive_as_warp(shared_.empty[kV][v_.stage]);
+    shared_.empty[kV][v_.stage].arrive_as_warp();
     v_.advance();
   }
 
@@ -306,7 +314,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
     if (warp == 0) {
       plan_jobs(params, work_count, shared);
     } else if (warp < 3) {
-      feed_ring(tensors, warp - 1, shared);
+      feed_ring(params, tensors, warp - 1, shared);
     }
   } else {
     ptx::claim_registers<T::kConsumerRegisters>();
@@ -314,25 +322,14 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
   }
 }
 
-bool make_map(const Heads& tensor, const Shape& shape, int rows, CUtensorMap& map) {
-  if (!tensor.vector_rows) return false;
-  const auto made =
-      gpu::make_tensor_map({tensor.data,
-                            {shape.head_dim, shape.keys, shape.kv_heads, shape.batch},
-                            {tensor.token_stride, tensor.head_stride, tensor.batch_stride}},
-                           rows);
-  if (made) map = *made;
-  return made.has_value();
-}
-
 template <class T, bool kBoth = true>
 bool try_tiling(const Context& context, const EngineParams& params) {
   TensorMaps tensors{};
   const Heads* operands[2][2] = {{&params.k, &params.v}, {&params.placed_k, &params.placed_v}};
-  for (int placed = 0; placed <= params.mask.banded; ++placed) {
+  for (int placed = 0; placed <= (params.mask.kind == Mask::Kind::kBand); ++placed) {
     for (const int operand : {kK, kV}) {
       CUtensorMap& map = tensors.maps[placed][operand];
-      if (!make_map(*operands[placed][operand], params.shape, T::kKeys, map)) return false;
+      if (!make_key_map(*operands[placed][operand], params.shape, T::kKeys, map)) return false;
     }
   }
   const int work_count = params.mask.work_count(params.shape, {T::kQueries, T::kKeys});

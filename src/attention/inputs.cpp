@@ -31,7 +31,11 @@ Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, cons
   check.in_range("the number of tokens of k", k.size(1), 0, kMaxTokens);
   check.require(q.size(2) == 0 || (k.size(2) > 0 && q.size(2) % k.size(2) == 0), "k has ",
                 k.size(2), " heads, but their number must divide the ", q.size(2), " heads of q");
+  return bind_inputs(check, q, k, v, scale);
+}
 
+Inputs bind_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                   std::optional<float> scale) {
   const double factor = scale ? *scale : 1 / std::sqrt(static_cast<double>(q.size(3)));
   const auto log2_scale = static_cast<float>(std::abs(factor) / kLn2);
   if (!std::isfinite(log2_scale)) {

@@ -28,9 +28,15 @@ struct Heads {
         channel_stride(tensor.stride(3)),
         vector_rows(has_vector_rows(tensor)) {}
 
-  SKIPTILE_HD int64_t offset(int batch, int token, int head) const {
+  SKIPTILE_HD int64_t offset(int64_t batch, int64_t token, int64_t head) const {
     return batch * batch_stride + token * token_stride + head * head_stride;
   }
+};
+
+// Where a row begins in its tensor.
+struct RowPlace {
+  int64_t offset = 0;
+  bool exists = false;
 };
 
 struct Shape {
@@ -56,6 +62,10 @@ struct Inputs {
   float log2_scale;  // |scale| * log2(e), above zero
   bool negate_q;
 };
+
+// For tensors that have been checked.
+Inputs bind_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                   std::optional<float> scale);
 
 Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                     std::optional<float> scale);

@@ -112,23 +112,56 @@ struct BandMask {
   }
 };
 
-// Kernels see only tile lists, so one of them serves both policies.
-struct Mask {
-  bool banded = false;
-  DenseMask dense;
-  BandMask band;
+// Tokens of q and of k that belong together, in a batch that is packed into one entry.
+struct Segment {
+  Interval queries;
+  Interval keys;
+};
 
-  // The size that tiles must have, or 0 if the kernel may choose.
-  int fixed_tile() const { return banded ? 0 : dense.block_size; }
+// Causal attention within each segment.
+struct SegmentMask {
+  const Segment* segments = nullptr;  // on the device
+  int count = 0;
+  int longest = 0;  // a bound on their numbers of queries
 
   SKIPTILE_HD int work_count(const Shape& shape, TileSize size) const {
-    return banded ? band.work_count(shape, size) : dense.work_count(shape, size);
+    return count * shape.heads * ceil_div(longest, size.queries);
+  }
+
+  SKIPTILE_HD void plan(const Shape& shape, TileSize size, int index, Work& work) const {
+    const int tiles = ceil_div(longest, size.queries);
+    const auto [queries, keys] = segments[index / shape.heads / tiles];
+    const int tile = tiles - 1 - index / shape.heads % tiles;
+    start_work(shape, index % shape.heads, queries, tile, size, work);
+    if (work.queries.size() <= 0) return;
+    work.add_run({keys, {-kUnbounded, keys.end - queries.end + 1}}, Overhang::kBefore, size.keys);
+  }
+};
+
+// Kernels see only tile lists, so one of them serves every policy.
+struct Mask {
+  enum class Kind { kDense, kBand, kSegments };
+
+  Kind kind = Kind::kDense;
+  DenseMask dense;
+  BandMask band;
+  SegmentMask segments;
+
+  // The size that tiles must have, or 0 if the kernel may choose.
+  int fixed_tile() const { return kind == Kind::kDense ? dense.block_size : 0; }
+
+  SKIPTILE_HD int work_count(const Shape& shape, TileSize size) const {
+    return kind == Kind::kDense  ? dense.work_count(shape, size)
+           : kind == Kind::kBand ? band.work_count(shape, size)
+                                 : segments.work_count(shape, size);
   }
   SKIPTILE_HD void plan(const Shape& shape, TileSize size, int index, Work& work) const {
-    if (banded) {
+    if (kind == Kind::kDense) {
+      dense.plan(shape, size, index, work);
+    } else if (kind == Kind::kBand) {
       band.plan(shape, size, index, work);
     } else {
-      dense.plan(shape, size, index, work);
+      segments.plan(shape, size, index, work);
     }
   }
 };

@@ -112,7 +112,9 @@ class OnlineSoftmax {
       }
       largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 1));
       largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 2));
-      const float origin = fmaxf(origin_[half], largest * log2_scale);
+      // Only for the row's own sake, so that its bits do not depend on its neighbours.
+      const bool due = __float_as_int(largest) >= limit_[half];
+      const float origin = due ? fmaxf(origin_[half], largest * log2_scale) : origin_[half];
       shrink_[half] = fast_exp2(origin_[half] - origin);
       total_[half] *= shrink_[half];
       origin_[half] = origin;

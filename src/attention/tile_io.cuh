@@ -8,6 +8,41 @@
 
 namespace skiptile::attention {
 
+// Starts to fill a tile, by `kThreads` threads. A row whose place_of(row) does not exist reads
+// as zeros, and so do the columns past head_dim.
+template <int kThreads, int kUnroll, int kRows, int kColumns, class PlaceOf>
+__device__ __forceinline__ void load_rows(gpu::SwizzledTile<kRows, kColumns>& tile,
+                                          const Heads& tensor, int head_dim, bool negate,
+                                          int thread, PlaceOf place_of) {
+  constexpr int kChunks = kColumns / 8;
+  constexpr int kRowStep = kThreads / kChunks;
+  const int chunk = static_cast<unsigned>(thread) % kChunks;
+  const int first_row = static_cast<unsigned>(thread) / kChunks;
+  const bool has_column = 8 * chunk < head_dim;
+  const auto* data = static_cast<const uint16_t*>(tensor.data);
+  if (tensor.vector_rows && !negate) {
+#pragma unroll kUnroll
+    for (int step = 0; step < kRows; step += kRowStep) {
+      const int row = first_row + step;
+      if (kRows % kRowStep != 0 && row >= kRows) break;
+      const RowPlace place = place_of(row);
+      ptx::copy_async(ptx::shared_address(&tile.chunk(row, chunk)), data + 8 * chunk + place.offset,
+                      has_column && place.exists);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int row = first_row; row < kRows; row += kRowStep) {
+    const RowPlace place = place_of(row);
+    const uint16_t* from = data + place.offset + 8 * chunk * tensor.channel_stride;
+    auto* to = reinterpret_cast<uint16_t*>(&tile.chunk(row, chunk));
+#pragma unroll 2
+    for (int at = 0; at < 8; ++at, from += tensor.channel_stride) {
+      to[at] = has_column && place.exists ? *from ^ (negate ? 0x8000 : 0) : 0;
+    }
+  }
+}
+
 struct HeadRows {
   const Heads& tensor;
   int batch;
@@ -16,40 +51,15 @@ struct HeadRows {
   bool negate = false;
 };
 
-// Starts to fill a tile, by `kThreads` threads. token_of(row) is -1 for a row of zeros; columns
-// past head_dim are zeros too.
-template <int kThreads, int kUnroll, int kRows, int kColumns, class TokenOf>
-__device__ __forceinline__ void load_tile(gpu::SwizzledTile<kRows, kColumns>& tile,
-                                          const HeadRows& rows, int thread, TokenOf token_of) {
-  constexpr int kChunks = kColumns / 8;
-  constexpr int kRowStep = kThreads / kChunks;
-  const Heads& tensor = rows.tensor;
-  const int chunk = static_cast<unsigned>(thread) % kChunks;
-  const int first_row = static_cast<unsigned>(thread) / kChunks;
-  const bool has_column = 8 * chunk < rows.head_dim;
-  const auto* head =
-      static_cast<const uint16_t*>(tensor.data) + tensor.offset(rows.batch, 0, rows.head);
-  if (tensor.vector_rows && !rows.negate) {
-#pragma unroll kUnroll
-    for (int step = 0; step < kRows; step += kRowStep) {
-      const int row = first_row + step;
-      if (kRows % kRowStep != 0 && row >= kRows) break;
-      const int token = token_of(row);
-      ptx::copy_async(ptx::shared_address(&tile.chunk(row, chunk)),
-                      head + 8 * chunk + token * tensor.token_stride, has_column && token >= 0);
-    }
-    return;
-  }
-#pragma unroll 1
-  for (int row = first_row; row < kRows; row += kRowStep) {
+// load_rows() from one head. token_of(row) is -1 for a row of zeros.
+template <int kThreads, int kUnroll, class Tile, class TokenOf>
+__device__ __forceinline__ void load_tile(Tile& tile, const HeadRows& rows, int thread,
+                                          TokenOf token_of) {
+  const int64_t head = rows.tensor.offset(rows.batch, 0, rows.head);
+  load_rows<kThreads, kUnroll>(tile, rows.tensor, rows.head_dim, rows.negate, thread, [&](int row) {
     const int token = token_of(row);
-    const uint16_t* from = head + token * tensor.token_stride + 8 * chunk * tensor.channel_stride;
-    auto* to = reinterpret_cast<uint16_t*>(&tile.chunk(row, chunk));
-#pragma unroll 2
-    for (int at = 0; at < 8; ++at, from += tensor.channel_stride) {
-      to[at] = has_column && token >= 0 ? *from ^ (rows.negate ? 0x8000 : 0) : 0;
-    }
-  }
+    return RowPlace{head + token * rows.tensor.token_stride, token >= 0};
+  });
 }
 
 // Finishes a warp's 16 rows and writes them out, through the same rows of the query tile.

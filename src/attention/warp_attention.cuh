@@ -15,12 +15,20 @@ struct WarpAttention {
   float sums[kStacks][kColumns / 2] = {};
   OnlineSoftmax softmax[kStacks];
 
-  template <class QueryTileData>
-  __device__ __forceinline__ void multiply_keys(const QueryTileData& queries, int first_row,
-                                                const KeyTileData& keys) {
+  template <int kRows>
+  __device__ __forceinline__ void multiply_keys(const gpu::SwizzledTile<kRows, kColumns>& queries,
+                                                int first_row, const KeyTileData& keys) {
+    const uint32_t q_at = ptx::shared_address(&queries) +
+                          queries.offset(first_row + lane_index() % 16, lane_index() / 16);
+    multiply_keys(keys, [&](uint32_t* a, int stack, int step) {
+      ptx::load_matrices(a, queries.along(q_at, step) + stack * kStackBytes);
+    });
+  }
+
+  // fetch(a, stack, step) gives the A operand for 16 columns of a stack's queries.
+  template <class Fetch>
+  __device__ __forceinline__ void multiply_keys(const KeyTileData& keys, Fetch fetch) {
     const int lane = lane_index();
-    const uint32_t q_at =
-        ptx::shared_address(&queries) + queries.offset(first_row + lane % 16, lane / 16);
     const uint32_t k_at =
         ptx::shared_address(&keys) + keys.offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
@@ -32,9 +40,7 @@ struct WarpAttention {
     for (int step = 0; step < kColumns / 16; ++step) {
       uint32_t a[kStacks][4];
 #pragma unroll
-      for (int stack = 0; stack < kStacks; ++stack) {
-        ptx::load_matrices(a[stack], queries.along(q_at, step) + stack * kStackBytes);
-      }
+      for (int stack = 0; stack < kStacks; ++stack) fetch(a[stack], stack, step);
 #pragma unroll
       for (int group = 0; group < kKeys / 16; ++group) {
         uint32_t b[4];

@@ -8,19 +8,27 @@ namespace {
 
 using OptionalTensor = std::optional<Tensor>;
 
-void pool_scores(const Context& context, const Tensor& scores, const OptionalTensor& cu_seqlens_q,
-                 const OptionalTensor& cu_seqlens_k, const Tensor& out, int64_t max_seqlen_q,
-                 int64_t max_seqlen_k, int64_t kernel, int64_t stride, int64_t block, int64_t topk,
-                 int64_t init_blocks, int64_t local_blocks, std::string_view pooling) {
-  const Config config{kernel,
-                      stride,
-                      block,
-                      topk,
-                      init_blocks,
-                      local_blocks,
-                      pooling == "sum" ? Pooling::kSum : Pooling::kMax};
-  block_scores(context, scores, config, out,
-               {cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k});
+// Python's Config: its six sizes, and then 1 for sum pooling.
+Config config_of(ffi::Integers fields) {
+  if (fields.size() != 7) throw Error(Error::Kind::kValue, "topk: a config has 7 fields");
+  return {fields[0],
+          fields[1],
+          fields[2],
+          fields[3],
+          fields[4],
+          fields[5],
+          fields[6] != 0 ? Pooling::kSum : Pooling::kMax};
+}
+
+std::optional<CompressedKeys> pair_of(const OptionalTensor& keys, const OptionalTensor& offsets) {
+  if (!keys || !offsets) return std::nullopt;
+  return CompressedKeys{*keys, *offsets};
+}
+
+void pool_scores(const Context& context, const Tensor& scores, const Tensor& out,
+                 const OptionalTensor& cu_q, const OptionalTensor& cu_k, int64_t max_q,
+                 int64_t max_k, ffi::Integers config) {
+  block_scores(context, scores, config_of(config), out, {cu_q, cu_k, max_q, max_k});
 }
 
 void transform(const Context& context, const Tensor& scores, const Tensor& cu_seqlens_q,
@@ -34,9 +42,69 @@ void transform(const Context& context, const Tensor& scores, const Tensor& cu_se
   transform_score(context, scores, config, cu_seqlens_q, out);
 }
 
+void compress(const Context& context, const Tensor& k, const Tensor& keys, const Tensor& offsets,
+              const OptionalTensor& cu_q, const OptionalTensor& cu_k, int64_t max_q, int64_t max_k,
+              ffi::Integers config) {
+  compress_keys(context, k, config_of(config), {keys, offsets}, {cu_q, cu_k, max_q, max_k});
+}
+
+void select_blocks(const Context& context, const Tensor& q, const Tensor& k,
+                   const OptionalTensor& keys, const OptionalTensor& offsets, const Tensor& out,
+                   std::optional<float> scale, const OptionalTensor& cu_q,
+                   const OptionalTensor& cu_k, int64_t max_q, int64_t max_k, ffi::Integers fields) {
+  const Config config = config_of(fields);
+  const Options options{{cu_q, cu_k, max_q, max_k}, scale, pair_of(keys, offsets)};
+  const ffi::Scratch scratch(context, select_workspace_bytes(q, k, config, options));
+  select(context, q, k, config, out, scratch.workspace(), options);
+}
+
+void attend_blocks(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+                   const Tensor& blocks, const Tensor& out, const OptionalTensor& lse,
+                   std::optional<float> scale, const OptionalTensor& cu_q,
+                   const OptionalTensor& cu_k, int64_t max_q, int64_t max_k, ffi::Integers fields) {
+  const Config config = config_of(fields);
+  const Options options{{cu_q, cu_k, max_q, max_k}, scale, std::nullopt, lse};
+  const ffi::Scratch scratch(context, attend_workspace_bytes(q, k, config, options));
+  attend(context, q, k, v, blocks, config, out, scratch.workspace(), options);
+}
+
+void select_and_attend(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+                       const OptionalTensor& keys, const OptionalTensor& offsets, const Tensor& out,
+                       const OptionalTensor& lse, std::optional<float> scale,
+                       const OptionalTensor& cu_q, const OptionalTensor& cu_k, int64_t max_q,
+                       int64_t max_k, ffi::Integers fields) {
+  const Config config = config_of(fields);
+  const Options options{{cu_q, cu_k, max_q, max_k}, scale, pair_of(keys, offsets), lse};
+  const ffi::Scratch scratch(context, attention_workspace_bytes(q, k, config, options));
+  attention(context, q, k, v, config, out, scratch.workspace(), options);
+}
+
+void update(const Context& context, const Tensor& k, const Tensor& v, const Tensor& compressed,
+            const Tensor& page_table, const Tensor& starts, const Tensor& lengths,
+            ffi::Integers config) {
+  update_compressed(context, {k, v, compressed}, page_table, starts, lengths, config_of(config));
+}
+
+void decode_step(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+                 const Tensor& compressed, const Tensor& page_table, const Tensor& lengths,
+                 const Tensor& out, const OptionalTensor& lse, std::optional<float> scale,
+                 ffi::Integers fields) {
+  const Config config = config_of(fields);
+  const PagedCache cache{k, v, compressed};
+  const ffi::Scratch scratch(context,
+                             decode_workspace_bytes(q, cache, page_table, lengths, config));
+  decode(context, q, cache, page_table, lengths, config, out, scratch.workspace(), {scale, lse});
+}
+
 }  // namespace
 
 SKIPTILE_EXPORT(topk_block_scores, pool_scores)
 SKIPTILE_EXPORT(topk_transform_score, transform)
+SKIPTILE_EXPORT(topk_compress_keys, compress)
+SKIPTILE_EXPORT(topk_select, select_blocks)
+SKIPTILE_EXPORT(topk_attend, attend_blocks)
+SKIPTILE_EXPORT(topk_attention, select_and_attend)
+SKIPTILE_EXPORT(topk_update_compressed, update)
+SKIPTILE_EXPORT(topk_decode, decode_step)
 
 }  // namespace skiptile::topk

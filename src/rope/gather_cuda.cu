@@ -1,11 +1,10 @@
-#include "cuda/launch.cuh"
+#include "cuda/block_scan.cuh"
 #include "rope/gather.h"
 
 namespace skiptile::rope {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / gpu::kWarpSize;
 constexpr int kRowsInFlight = 4;
 constexpr int kBlocksPerMultiprocessor = 4;
 
@@ -36,17 +35,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Writes to starts[0..kThreads] the running sum of each thread's `rows`, beginning at `base`.
 __device__ void scan_rows(int64_t rows, int64_t base, int64_t* starts) {
-  __shared__ int64_t warp_rows[kWarps];
-  const int lane = threadIdx.x % gpu::kWarpSize;
-  const int warp = threadIdx.x / gpu::kWarpSize;
-  for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
-    const int64_t before = __shfl_up_sync(gpu::kAllLanes, rows, distance);
-    if (lane >= distance) rows += before;
-  }
-  if (lane == gpu::kWarpSize - 1) warp_rows[warp] = rows;
-  __syncthreads();
-  for (int earlier = 0; earlier < warp; ++earlier) rows += warp_rows[earlier];
-  starts[threadIdx.x + 1] = base + rows;
+  starts[threadIdx.x + 1] = base + gpu::scan_block(rows).through;
   if (threadIdx.x == 0) starts[0] = base;
   __syncthreads();
 }

@@ -39,14 +39,7 @@ struct BlockScoresParams {
   // One block's score from column(j), which is asked only for columns inside the tensor.
   template <class Column>
   SKIPTILE_HD float pool(int block, const Column& column) const {
-    const int first = rules.first_column(block);
-    float pooled = rules.sum ? 0.0F : -kInfinity;
-    for (int offset = 0; offset < rules.window(); ++offset) {
-      const int at = first + offset;
-      const float score = at >= 0 && at < columns ? column(at) : absent();
-      pooled = rules.sum ? pooled + rules.weight(offset) * score : max_keeping_nan(pooled, score);
-    }
-    return pooled;
+    return rules.pool(block, columns, absent(), column);
   }
 
   // The result for a block, given its pooled score.

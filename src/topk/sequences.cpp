@@ -53,4 +53,27 @@ SequenceTable::SequenceTable(const Checker& check, const Sequences& sequences, i
   if (!check.context().device.is_cuda()) report_faults(0, 1);
 }
 
+SequenceTable SequenceTable::of_keys(const Checker& check, const Sequences& sequences,
+                                     int64_t total_k) {
+  const auto& [cu_q, cu_k, max_q, max_k] = sequences;
+  if (!cu_k) {
+    return {check,
+            {.cu_seqlens_q = cu_q, .max_seqlen_q = cu_q ? max_q : max_k, .max_seqlen_k = max_k},
+            total_k,
+            total_k};
+  }
+  check.tensor({"cu_seqlens_k", cu_k}, 1);
+  check.dtype({"cu_seqlens_k", cu_k}, kIndexTypes);
+  check.in_range("the length of cu_seqlens_k", cu_k->size(0), 1, kMaxTokens);
+  // Without offsets or tokens of their own, all the sequences have no queries.
+  SequenceTable table(check, {.max_seqlen_k = max_k}, 0, 0);
+  check.require(max_k.has_value(), "cu_seqlens_k is given, so max_seqlen_k is needed");
+  check.in_range("the number of keys", total_k, 0, kMaxTokens);
+  table.count_ = static_cast<int>(cu_k->size(0) - 1);
+  table.k_.offsets = IndexView(*cu_k);
+  table.k_.total = total_k;
+  if (!check.context().device.is_cuda()) table.report_faults(0, 1);
+  return table;
+}
+
 }  // namespace skiptile::topk

@@ -28,6 +28,9 @@ class SequenceTable {
   SequenceTable(const Checker& check, const Sequences& sequences, int64_t total_q,
                 std::optional<int64_t> total_k);
 
+  // For a call that has keys but no queries; the queries' arguments serve as defaults alone.
+  static SequenceTable of_keys(const Checker& check, const Sequences& sequences, int64_t total_k);
+
   SKIPTILE_HD int count() const { return count_; }
   SKIPTILE_HD int longest_q() const { return q_.longest; }
   SKIPTILE_HD int longest_k() const { return k_.longest; }
@@ -38,6 +41,11 @@ class SequenceTable {
     if (!q_.fits(q) || !k_.fits(k) || q.length() > k.length()) return {};
     return {static_cast<int>(q.begin), static_cast<int>(q.length()), k.begin,
             static_cast<int>(k.length())};
+  }
+
+  // Where a sequence's queries begin, whether or not its offsets are good.
+  SKIPTILE_HD int first_row(int index) const {
+    return static_cast<int>(clamped<int64_t>(q_.span(index).begin, 0, q_.total));
   }
 
   // The only sequence that can hold a row of q.

@@ -143,7 +143,7 @@ void attention(const Context& context, const Tensor& q, const Tensor& k, const T
 
   engine::EngineParams params{static_cast<const engine::Inputs&>(step)};
   params.out = engine::Heads(out);
-  params.mask.banded = true;
+  params.mask.kind = engine::Mask::Kind::kBand;
   params.mask.band = step.mask;
   params.mask.band.placed = IndexView(kinds);
   params.placed_k = engine::Heads(placed_k);

@@ -1,4 +1,4 @@
-// Hopper's barriers in shared memory, and named barriers for a part of a block.
+// Barriers in shared memory, and named barriers for a part of a block.
 #pragma once
 
 #include "cuda/ptx/async_copy.cuh"
@@ -17,6 +17,18 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // One arrival for the whole warp.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
+  // Keeps the phase open until this thread's cp.async copies so far have landed.
+  __device__ void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Hopper only.
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -27,8 +39,9 @@ class Barrier {
   __device__ void wait(uint32_t parity) {
     for (uint32_t tries = 0; !try_wait(parity); ++tries) {
       // A store to null ends the kernel. `trap` would too, but it makes ptxas ignore setmaxnreg.
-      if (SKIPTILE_BOUNDED_WAITS && tries == kPatience)
+      if (SKIPTILE_BOUNDED_WAITS && tries == kPatience) {
         asm volatile("st.global.u32 [%0], 0;" ::"l"(0LL));
+      }
     }
   }
 
@@ -39,12 +52,18 @@ class Barrier {
 
   __device__ bool try_wait(uint32_t parity) {
     uint32_t done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
-        "p; }"
-        : "=r"(done)
-        : "r"(address()), "r"(parity)
-        : "memory");
+#if __CUDA_ARCH__ >= 900
+#define SKIPTILE_WAIT "mbarrier.try_wait"
+#else
+#define SKIPTILE_WAIT "mbarrier.test_wait"
+#endif
+    asm volatile("{ .reg .pred p; " SKIPTILE_WAIT
+                 ".parity.shared.b64 p, [%1], %2;"
+                 " selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+#undef SKIPTILE_WAIT
     return done != 0;
   }
 
@@ -52,13 +71,13 @@ class Barrier {
 };
 
 // A position in a ring of buffers, and the parity of the lap.
-template <int kStages>
+template <int kStages = 0>
 struct RingPosition {
   uint32_t stage = 0;
   uint32_t parity = 0;
 
-  __device__ void advance() {
-    if (++stage == kStages) {
+  __device__ void advance(uint32_t stages = kStages) {
+    if (++stage == stages) {
       stage = 0;
       parity ^= 1;
     }

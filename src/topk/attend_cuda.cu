@@ -1,0 +1,385 @@
+// A block takes a few neighbouring tokens. One warp loads the union of their blocks into a ring,
+// each once. Every other warp holds 16 (token, head) pairs and multiplies only the pieces that its
+// tokens chose. Sixteen rows are too few for wgmma, so Hopper adds only TMA.
+#include "attention/key_map.cuh"
+#include "attention/warp_attention.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "topk/block_lists.cuh"
+
+namespace skiptile::topk {
+namespace {
+
+using engine::half_of;
+using engine::lane_index;
+
+constexpr int kWarps = AttendPlan::kConsumerWarps + 1;
+constexpr int kThreads = kWarps * gpu::kWarpSize;
+constexpr int kMaxStages = 24;
+
+struct Loading {
+  CUtensorMap maps[2];  // of k and v
+  int box_rows;         // 0 without TMA
+  int stages;
+};
+
+struct alignas(8) PieceInfo {
+  uint32_t tokens;  // a bit for each that chose it; none ends the walk
+  int first_key;
+};
+
+struct alignas(1024) Header {
+  ptx::Barrier full[kMaxStages];
+  ptx::Barrier empty[kMaxStages];
+  PieceInfo pieces[kMaxStages];
+  int list_counts[gpu::kWarpSize];
+};
+
+template <int kColumns>
+struct Stage {
+  gpu::SwizzledTile<kPieceKeys, kColumns> operands[2];  // k and v
+};
+
+// The header, the ring and the lists follow each other.
+template <int kColumns>
+struct Block {
+  const AttendParams& params;
+  const Loading& loading;
+  Header& header;
+  QueryTile tile;
+  int kv_head;
+  int split;
+
+  __device__ Stage<kColumns>& stage(int index) const {
+    return reinterpret_cast<Stage<kColumns>*>(&header + 1)[index];
+  }
+  __device__ uint16_t* list(int token) const {
+    return reinterpret_cast<uint16_t*>(&stage(loading.stages)) +
+           token * list_pitch(params.lists.count);
+  }
+  __device__ bool answers(int token) const {
+    return token < tile.rows && params.is_sparse(tile.first_position + token);
+  }
+};
+
+template <int kColumns>
+__device__ __forceinline__ void load_piece(const Block<kColumns>& block, int stage, int first_key) {
+  const AttendParams& params = block.params;
+  const QueryTile& tile = block.tile;
+  auto& operands = block.stage(stage).operands;
+  ptx::Barrier& full = block.header.full[stage];
+#if __CUDA_ARCH__ >= 900
+  // What follows the tile's last key may be NaN, so a piece that reaches there goes row by row.
+  const int box_rows = block.loading.box_rows;
+  if (box_rows != 0 && first_key + kPieceKeys - 1 <= tile.last_position()) {
+    constexpr int kPanels = kColumns / 64;
+    if (lane_index() == 0) full.arrive_expecting(sizeof(operands));
+    __syncwarp();
+    const int operand = lane_index() % 2;
+    const int panel = lane_index() / 2 % kPanels;
+    const int row = lane_index() / (2 * kPanels) * box_rows;
+    if (row < kPieceKeys) {
+      const Paging::Slot slot =
+          params.paged ? params.paging.slot(tile.sequence, first_key + row)
+                       : Paging::Slot{0, static_cast<int>(tile.k_begin) + first_key + row};
+      ptx::load_box(ptx::shared_address(&operands[operand].chunk(row, 8 * panel)),
+                    block.loading.maps[operand], full, 64 * panel, slot.token, block.kv_head,
+                    slot.page);
+    }
+    return;
+  }
+#endif
+#pragma unroll 1
+  for (int operand = 0; operand < 2; ++operand) {
+    const Heads& tensor = operand == 0 ? params.k : params.v;
+    engine::load_rows<gpu::kWarpSize, 4>(
+        operands[operand], tensor, params.shape.head_dim, false, lane_index(), [&](int row) {
+          return first_key + row <= tile.last_position()
+                     ? params.key_place(tensor, tile, first_key + row, block.kv_head)
+                     : RowPlace{};
+        });
+  }
+  full.hold_for_copies();
+  full.arrive_as_warp();
+}
+
+template <int kColumns>
+__device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
+  Header& header = block.header;
+  const int splits = block.params.plan.splits;
+  const int size = block.params.rules.block.value();
+  const int count = block.answers(lane_index()) ? header.list_counts[lane_index()] : 0;
+  ListMerger merger(block.list(lane_index()), count * block.split / splits,
+                    count * (block.split + 1) / splits);
+  ptx::RingPosition<> ring;
+  const auto announce = [&](PieceInfo piece) {
+    header.empty[ring.stage].wait(ring.parity ^ 1);
+    if (lane_index() == 0) header.pieces[ring.stage] = piece;
+  };
+  int index;
+  for (uint32_t tokens; merger.next(index, tokens);) {
+    const int end = lesser((index + 1) * size, block.tile.last_position() + 1);
+    for (int key = index * size; key < end; key += kPieceKeys) {
+      announce({tokens, key});
+      load_piece(block, ring.stage, key);
+      ring.advance(block.loading.stages);
+    }
+  }
+  announce({});
+  header.full[ring.stage].arrive_as_warp();
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
+template <DType kType, int kColumns>
+class Consumer {
+ public:
+  __device__ __forceinline__ explicit Consumer(const Block<kColumns>& block)
+      : block_(block), params_(block.params) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int pair = threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
+      tokens_[half] = pair / params_.plan.padded_group;
+      read_queries(half);
+    }
+  }
+
+  __device__ __forceinline__ void run() {
+    Header& header = block_.header;
+    const uint32_t own_tokens =
+        __reduce_or_sync(gpu::kAllLanes, 1U << tokens_[0] | 1U << tokens_[1]);
+    const int first_position = block_.tile.first_position;
+    for (ptx::RingPosition<> ring;; ring.advance(block_.loading.stages)) {
+      header.full[ring.stage].wait(ring.parity);
+      const PieceInfo piece = header.pieces[ring.stage];
+      if (piece.tokens == 0) break;
+      if (piece.tokens & own_tokens) {
+        const auto& [k, v] = block_.stage(ring.stage).operands;
+        warp_.multiply_keys(k, [&](uint32_t* a, int, int step) {
+#pragma unroll
+          for (int part = 0; part < 4; ++part) a[part] = queries_[step][part];
+        });
+        if ((own_tokens & ~piece.tokens) != 0 || piece.first_key + kPieceKeys - 1 > first_position)
+          hide(piece);
+        warp_.multiply_values(v, params_.log2_scale);
+      }
+      header.empty[ring.stage].arrive_as_warp();
+    }
+    write_rows();
+  }
+
+ private:
+  // This row's head, or -1 if the row only pads.
+  __device__ __forceinline__ int head_of(int half) const {
+    const int pair = threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
+    const int member = pair - tokens_[half] * params_.plan.padded_group;
+    return block_.answers(tokens_[half]) && member < params_.group
+               ? block_.kv_head * params_.group + member
+               : -1;
+  }
+
+  __device__ __forceinline__ void read_queries(int half) {
+    const Heads& q = params_.q;
+    const int head = head_of(half);
+    const uint16_t* row = static_cast<const uint16_t*>(q.data) +
+                          params_.query_offset(q, block_.tile, tokens_[half], head) +
+                          engine::first_column() * q.channel_stride;
+    const int chunks = head < 0 ? 0 : params_.shape.head_dim / 8;
+    const auto read_all = [&](auto read) {
+#pragma unroll
+      for (int chunk = 0; chunk < kColumns / 8; ++chunk) {
+        queries_[chunk / 2][chunk % 2 * 2 + half] = chunk < chunks ? read(8 * chunk) : 0;
+      }
+    };
+    if (q.vector_rows && !params_.negate_q) {
+      return read_all([&](int column) { return *reinterpret_cast<const uint32_t*>(row + column); });
+    }
+    read_all([&](int column) {
+      const uint32_t pair =
+          row[column * q.channel_stride] | uint32_t{row[(column + 1) * q.channel_stride]} << 16;
+      return params_.negate_q ? pair ^ 0x80008000U : pair;
+    });
+  }
+
+  __device__ __forceinline__ void hide(PieceInfo piece) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int seen = piece.tokens >> tokens_[half] & 1
+                           ? block_.tile.first_position + tokens_[half] + 1 - piece.first_key -
+                                 engine::first_column()
+                           : 0;
+#pragma unroll
+      for (int value = 0; value < kPieceKeys / 2; ++value) {
+        if (half_of(value) == half && engine::column_step(value) >= seen)
+          warp_.logits[0][value] = -kInfinity;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_rows() {
+    float log2_sums[2];
+    auto& sums = warp_.sums[0];
+    warp_.softmax[0].finish(sums, log2_sums);
+    const int head_dim = params_.shape.head_dim;
+    const AttendPlan& plan = params_.plan;
+    const Heads& out = params_.out;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = head_of(half);
+      if (head < 0) continue;
+      const auto write_all = [&](auto write) {
+#pragma unroll
+        for (int value = 2 * half; value < kColumns / 2; value += 4) {
+          const int column = engine::column_step(value);
+          if (column < head_dim)
+            write(column + engine::first_column(), sums[value], sums[value + 1]);
+        }
+      };
+      if (plan.splits > 1) {
+        const int64_t row =
+            (int64_t{block_.tile.first_row + tokens_[half]} * params_.shape.heads + head) *
+                plan.splits +
+            block_.split;
+        if (engine::first_column() == 0)
+          params_.partials[plan.partial_rows * head_dim + row] = log2_sums[half];
+        write_all([&](int column, float low, float high) {
+          *reinterpret_cast<float2*>(params_.partials + row * head_dim + column) = {low, high};
+        });
+        continue;
+      }
+      if (engine::first_column() == 0) {
+        params_.store_lse(params_.query_offset(params_.lse, block_.tile, tokens_[half], head),
+                          log2_sums[half]);
+      }
+      uint16_t* row = static_cast<uint16_t*>(out.data) +
+                      params_.query_offset(out, block_.tile, tokens_[half], head);
+      write_all([&](int column, float low, float high) {
+        const uint32_t pair = gpu::pack_halves<kType>(low, high);
+        if (out.vector_rows) {
+          *reinterpret_cast<uint32_t*>(row + column) = pair;
+        } else {
+          row[column * out.channel_stride] = pair;
+          row[(column + 1) * out.channel_stride] = pair >> 16;
+        }
+      });
+    }
+  }
+
+  const Block<kColumns>& block_;
+  const AttendParams& params_;
+  int tokens_[2];
+  uint32_t queries_[kColumns / 16][4];
+  engine::WarpAttention<kType, kColumns, 1, kPieceKeys> warp_;
+};
+
+// The grid counts (kv head, slot, split), so that one head's keys are in the L2 cache at a time.
+template <DType kType, int kColumns>
+__global__ void __launch_bounds__(kThreads, 1)
+    attend_blocks(const __grid_constant__ AttendParams params,
+                  const __grid_constant__ Loading loading) {
+  const AttendPlan& plan = params.plan;
+  const int item = blockIdx.x / plan.splits;
+  const Block<kColumns> block{params,
+                              loading,
+                              gpu::shared_storage<Header>(),
+                              params.tile(plan.slots - 1 - item % plan.slots, plan.tile_rows),
+                              item / plan.slots,
+                              static_cast<int>(blockIdx.x % plan.splits)};
+  const QueryTile& tile = block.tile;
+  if (tile.rows == 0 || !params.is_sparse(tile.last_position())) return;
+  const int warp = threadIdx.x / gpu::kWarpSize;
+  const int consumers = ceil_div(tile.rows * plan.padded_group, 16);
+  if (threadIdx.x < loading.stages) {
+    block.header.full[threadIdx.x].init(1);
+    block.header.empty[threadIdx.x].init(consumers);
+#if __CUDA_ARCH__ >= 900
+    ptx::fence_for_async_reads();
+#endif
+  }
+  for (int token = warp; token < tile.rows; token += kWarps) {
+    if (!block.answers(token)) continue;
+    const int count = read_list(params, block.kv_head, tile.first_row + token,
+                                tile.first_position + token, block.list(token));
+    if (lane_index() == 0) block.header.list_counts[token] = count;
+  }
+  __syncthreads();
+  if (warp == kWarps - 1) {
+    feed_ring(block);
+  } else if (warp < consumers) {
+    Consumer<kType, kColumns>(block).run();
+  }
+}
+
+// The grid counts (slot, token, head), and a thread merges the splits of one channel.
+__global__ void __launch_bounds__(kMaxHeadDim)
+    merge_splits(const __grid_constant__ AttendParams params) {
+  const AttendPlan& plan = params.plan;
+  const int rows = lesser(plan.tile_rows, params.longest_q);
+  const int head = blockIdx.x % params.shape.heads;
+  const int token = blockIdx.x / params.shape.heads % rows;
+  const QueryTile tile = params.tile(blockIdx.x / params.shape.heads / rows, plan.tile_rows);
+  if (token >= tile.rows || !params.is_sparse(tile.first_position + token)) return;
+  const int head_dim = params.shape.head_dim;
+  const int64_t first = (int64_t{tile.first_row + token} * params.shape.heads + head) * plan.splits;
+  const float* log2_sums = params.partials + plan.partial_rows * head_dim + first;
+  const float* partials = params.partials + first * head_dim + threadIdx.x;
+  float largest = -1e38F;
+#pragma unroll 16
+  for (int split = 0; split < plan.splits; ++split) largest = fmaxf(largest, log2_sums[split]);
+  float total = 0;
+  float sum = 0;
+#pragma unroll 16
+  for (int split = 0; split < plan.splits; ++split) {
+    const float weight = engine::fast_exp2(log2_sums[split] - largest);
+    total += weight;
+    sum += weight * partials[split * head_dim];
+  }
+  store_float(
+      params.out.data, params.dtype,
+      params.query_offset(params.out, tile, token, head) + threadIdx.x * params.out.channel_stride,
+      total == 0 ? 0.0F : sum / total);
+  if (threadIdx.x == 0)
+    params.store_lse(params.query_offset(params.lse, tile, token, head), largest + __log2f(total));
+}
+
+// 0 where TMA cannot load the pieces. A box must not cross a page.
+int make_maps(const AttendParams& params, int columns, CUtensorMap (&maps)[2]) {
+  engine::Shape shape = params.shape;
+  if (params.paged) shape.batch = params.paging.pages;
+  const int rows = !params.paged || shape.keys % kPieceKeys == 0 ? kPieceKeys : 16;
+  const bool usable = shape.head_dim == columns && (!params.paged || shape.keys % rows == 0) &&
+                      engine::make_key_map(params.k, shape, rows, maps[0]) &&
+                      engine::make_key_map(params.v, shape, rows, maps[1]);
+  return usable ? rows : 0;
+}
+
+template <int kColumns>
+void launch_attention(const Context& context, const AttendParams& params) {
+  const AttendPlan& plan = params.plan;
+  Loading loading{};
+  if (gpu::use_hopper(context.device)) loading.box_rows = make_maps(params, kColumns, loading.maps);
+  const size_t fixed_bytes =
+      sizeof(Header) + plan.tile_rows * list_pitch(params.lists.count) * sizeof(uint16_t);
+  const size_t free_bytes = gpu::device_info(context.device).max_shared_bytes - fixed_bytes;
+  loading.stages = lesser<int>(free_bytes / sizeof(Stage<kColumns>), kMaxStages);
+  const int64_t blocks = int64_t{plan.slots} * params.shape.kv_heads * plan.splits;
+  with_half_type(params.dtype, [&](auto type) {
+    gpu::launch(
+        context, attend_blocks<type.value, kColumns>,
+        {gpu::grid_size(blocks), kThreads, fixed_bytes + loading.stages * sizeof(Stage<kColumns>)},
+        params, loading);
+  });
+}
+
+}  // namespace
+
+void run_cuda(const Context& context, const AttendParams& params) {
+  const AttendPlan& plan = params.plan;
+  (params.shape.head_dim <= 64 ? launch_attention<64> : launch_attention<128>)(context, params);
+  const int64_t rows =
+      int64_t{plan.slots} * lesser(plan.tile_rows, params.longest_q) * params.shape.heads;
+  if (plan.splits == 1 || rows == 0) return;
+  gpu::launch(context, merge_splits,
+              {gpu::grid_size(rows), static_cast<unsigned>(params.shape.head_dim)}, params);
+}
+
+}  // namespace skiptile::topk

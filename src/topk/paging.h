@@ -1,0 +1,64 @@
+// The page table of a paged cache.
+#pragma once
+
+#include "core/checker.h"
+#include "core/elements.h"
+#include "skiptile/topk.h"
+
+namespace skiptile::topk {
+
+// So that a block's index fits 16 bits.
+inline constexpr int kMaxKeys = 2'000'000;
+
+struct Paging {
+  IndexView table;  // [batch, width]
+  IndexView lengths;
+  Divisor page_size;
+  int batch = 0;
+  int pages = 0;
+  int capacity = 0;  // tokens that a row of the table covers
+  int shortest = 0;  // but for 0, the least valid length
+  FaultSite bad_length;
+  FaultSite bad_page;
+
+  Paging() = default;
+  // Checks the cache, the table and the lengths, but not their values.
+  Paging(const Checker& check, const PagedCache& cache, const Tensor& page_table,
+         const Tensor& lengths, const Config& config, int64_t shortest);
+
+  // 0, after reporting it, for a length that is out of range.
+  SKIPTILE_HD int length(int sequence) const {
+    const int64_t found = lengths(sequence);
+    if (found == 0 || (found >= shortest && found <= capacity)) return static_cast<int>(found);
+    bad_length.report(sequence, found, shortest, capacity);
+    return 0;
+  }
+
+  // -1, after reporting it, for a page that is out of range.
+  SKIPTILE_HD int page(int sequence, int column) const {
+    const int64_t found = table(sequence, column);
+    if (found >= 0 && found < pages) return static_cast<int>(found);
+    bad_page.report(sequence, column, found, pages);
+    return -1;
+  }
+
+  struct Slot {
+    int page;
+    int token;
+  };
+
+  SKIPTILE_HD Slot slot(int sequence, int position) const {
+    const auto [column, token] = page_size.divide(position);
+    return {page(sequence, column), token};
+  }
+
+  // Looks at columns first, first + step, and so on, of those that hold `keys` keys.
+  SKIPTILE_HD bool pages_are_good(int sequence, int keys, int first, int step) const {
+    bool good = true;
+    const int columns = page_size.quotient(keys + page_size.value() - 1);
+    for (int column = first; column < columns; column += step) good &= page(sequence, column) >= 0;
+    return good;
+  }
+};
+
+}  // namespace skiptile::topk
