@@ -1,8 +1,8 @@
 """Top-k block attention for long contexts (InfLLM-v2, NSA). See docs/topk.md.
 
 q is [total_q, heads, head_dim], and k and v are [total_k, kv_heads, head_dim]. A sequence's queries
-are its last tokens. `cu_seqlens_q` and `cu_seqlens_k` divide a packed batch into sequences, and each
-needs its `max_seqlen`; the `_k` arguments default to the `_q` ones. Without them there is one
+are its last tokens. `cu_seqlens_q` and `cu_seqlens_k` divide a packed batch into sequences, and
+each needs its `max_seqlen`; the `_k` arguments default to the `_q` ones. Without them there is one
 sequence.
 """
 
@@ -40,7 +40,8 @@ _compress_keys = define(
 )
 _select = define(
     "topk.select",
-    f"topk_select(Tensor q, Tensor k, {_COMPRESSED}, Tensor(a!) out, float? scale, {_PACKED}) -> ()",
+    f"topk_select(Tensor q, Tensor k, {_COMPRESSED}, Tensor(a!) out, float? scale, "
+    f"{_PACKED}) -> ()",
 )
 _attend = define(
     "topk.attend",
