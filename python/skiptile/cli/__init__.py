@@ -28,7 +28,9 @@ def _bench(options: argparse.Namespace) -> int:
         raise UsageError("needs PyTorch for its baselines; install it with `pip install torch`")
     from . import bench
 
-    return bench.run(options.device, options.only, options.skip_baseline, options.json)
+    return bench.run(
+        options.device, options.only, options.skip_baseline, options.json, options.tensors
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,6 +79,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="leave out the baselines whose name contains a pattern, such as flex, "
         "which is slow to compile",
+    )
+    command.add_argument(
+        "--tensors",
+        type=Path,
+        metavar="FILE",
+        help="add topk.attention on a file that examples/capture.py wrote, beside random tensors "
+        "of the same shapes; `--only captured` runs just those two",
     )
     command.add_argument(
         "--json",

@@ -56,7 +56,6 @@ WAN = VideoModel("Wan", 1, 40, 128, Layout(21, 3600), density=0.34, sink=3600)
 COGVIDEOX = VideoModel("CogVideoX", 2, 48, 64, Layout(11, 4080, 226, text_first=True), density=0.25)
 VIDEO_MODELS = (HUNYUAN_VIDEO, WAN, COGVIDEOX)
 
-TOPK_MODELS = (
-    TopkModel("MiniCPM4", 32, 2, 128, Config()),
-    TopkModel("NSA", 64, 4, 128, Config(topk=16, local_blocks=2, pooling="sum")),
-)
+MINICPM4 = TopkModel("MiniCPM4", 32, 2, 128, Config())
+NSA = TopkModel("NSA", 64, 4, 128, Config(topk=16, local_blocks=2, pooling="sum"))
+TOPK_MODELS = (MINICPM4, NSA)

@@ -11,17 +11,20 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from .. import devices
+from ..demo.inputs import Inputs
 from ..errors import UsageError
-from . import attention, report, rope, sparse24, topk, video, video_attention
+from . import attention, report, rope, sparse24, topk, topk_attention, video, video_attention
 from .case import Case, matches
 from .measure import Result, measure
 from .timing import Timer
 
-_FAMILIES = (rope, attention, video, video_attention, topk, sparse24)
+_FAMILIES = (rope, attention, video, video_attention, topk, topk_attention, sparse24)
 
 
-def _select(device: str, patterns: Sequence[str]) -> list[Case]:
+def _select(device: str, patterns: Sequence[str], tensor_file: Path | None = None) -> list[Case]:
     cases: list[Case] = [case for family in _FAMILIES for case in family.cases(device)]
+    if tensor_file:
+        cases += topk_attention.captured_cases(device, Inputs.from_file(tensor_file))
     for pattern in patterns:
         if not any(matches(case.name, pattern) for case in cases):
             operations = ", ".join(dict.fromkeys(case.operation for case in cases))
@@ -62,10 +65,11 @@ def run(
     patterns: Sequence[str],
     skipped_baselines: Sequence[str],
     json_target: str | None,
+    tensor_file: Path | None = None,
 ) -> int:
     """`json_target` is a file name, or "-" for standard output."""
     device = devices.choose(requested_device)
-    cases = _select(device, patterns)
+    cases = _select(device, patterns, tensor_file)
     json_file = None if json_target is None or json_target == "-" else Path(json_target)
     if json_file:
         _check_writable(json_file)

@@ -32,6 +32,7 @@ class Workload:
     baselines: Mapping[str, Call]
     bytes_moved: int = 0  # the fewest that the result needs, read plus written
     flops: int = 0  # for work that arithmetic bounds
+    calls: int = 1  # that `run` and each baseline make; every figure is for one of them
 
 
 @dataclass(frozen=True)

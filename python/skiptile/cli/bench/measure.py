@@ -19,6 +19,9 @@ class Timing:
     seconds: float | None = None
     error: str | None = None
 
+    def per_call(self, calls: int) -> "Timing":
+        return Timing(self.seconds / calls) if self.seconds else self
+
 
 @dataclass(frozen=True)
 class Result:
@@ -107,13 +110,13 @@ def _measure(case: Case, timer: Timer, skipped_baselines: Sequence[str]) -> Resu
 
     return Result(
         case,
-        skiptile=faults if faults.error and not own.error else own,
+        skiptile=faults if faults.error and not own.error else own.per_call(workload.calls),
         shape=workload.shape,
         output=workload.output,
         bytes_moved=workload.bytes_moved,
         flops=workload.flops,
         copy=_attempt(time_copy) if workload.bytes_moved else Timing(),
-        baselines=timings,
+        baselines={name: timing.per_call(workload.calls) for name, timing in timings.items()},
     )
 
 

@@ -1,0 +1,224 @@
+"""Benchmark cases for top-k block attention: prefill, its steps, and paged decode."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ... import topk
+from ..demo.inputs import Inputs
+from ..demo.topk_attention import within_limits
+from ..models import MINICPM4, NSA, TopkModel
+from . import attention_baselines as baselines
+from . import data
+from .case import Call, Case, Method, Workload
+
+_CPU_MODEL = TopkModel("16 blocks", 16, 1, 128, NSA.config)
+_PAGE_SIZE = 64
+_MAX_TOPK = 512
+
+
+def _inputs(device: str, model: TopkModel, tokens: int) -> list[Tensor]:
+    dtype = data.attention_dtype(device)
+    return [
+        data.random(tokens, heads, model.head_dim, device=device, dtype=dtype)
+        for heads in (model.heads, model.kv_heads, model.kv_heads)
+    ]
+
+
+def _shape_text(q: Tensor, k: Tensor) -> str:
+    return f"{data.shape_text(*q.shape)}, {k.shape[-2]} kv"
+
+
+def _attend_flops(q: Tensor, config: topk.Config) -> int:
+    """For a config that forces the query's own block, of which it sees a part."""
+    position = torch.arange(len(q))
+    earlier_blocks = (position // config.block).clamp(max=config.topk - 1)
+    pairs = earlier_blocks * config.block + position % config.block + 1
+    return 4 * int(pairs.sum()) * q[0].numel()
+
+
+def _prefill(qkv: Sequence[Tensor], config: topk.Config) -> Workload:
+    q, k, v = qkv
+    back_end = "cuDNN" if q.is_cuda else "SDPA"
+    dense = partial(baselines.sdpa, back_end, q[None], k[None], v[None], causal=True)
+    return Workload(
+        shape=_shape_text(q, k),
+        output="allocated",
+        run=lambda: topk.attention(q, k, v, config),
+        baselines={f"{back_end} dense": lambda: dense()[0]},
+        flops=_attend_flops(q, config),
+    )
+
+
+def attention(device: str, model: TopkModel, tokens: int) -> Workload:
+    return _prefill(_inputs(device, model, tokens), model.config)
+
+
+def select(device: str, model: TopkModel, tokens: int) -> Workload:
+    q, k, _ = _inputs(device, model, tokens)
+    config = model.config
+    visible = ((torch.arange(1, tokens + 1) - config.kernel) // config.stride + 1).clamp(min=0)
+    return Workload(
+        shape=_shape_text(q, k),
+        output="allocated",
+        run=lambda: topk.select(q, k, config),
+        baselines={},
+        flops=2 * int(visible.sum()) * q[0].numel(),
+    )
+
+
+def attend(device: str, model: TopkModel, tokens: int) -> Workload:
+    q, k, v = _inputs(device, model, tokens)
+    blocks = topk.select(q, k, model.config)
+    return Workload(
+        shape=_shape_text(q, k),
+        output="allocated",
+        run=lambda: topk.attend(q, k, v, blocks, model.config),
+        baselines={},
+        flops=_attend_flops(q, model.config),
+    )
+
+
+def compress_keys(device: str, model: TopkModel, tokens: int) -> Workload:
+    config = model.config
+    k = data.random(tokens, model.kv_heads, model.head_dim, device=device)
+    return Workload(
+        shape=data.shape_text(*k.shape),
+        output="allocated",
+        run=lambda: topk.compress_keys(k, config)[0],
+        baselines={"unfold and mean": lambda: k.unfold(0, config.kernel, config.stride).mean(-1)},
+        bytes_moved=k.nbytes + k.nbytes // config.stride,
+    )
+
+
+class _History:
+    """One layer's keys and values, both in shuffled pages and as dense attention likes them."""
+
+    def __init__(self, device: str, model: TopkModel, sequences: int, tokens: int) -> None:
+        self.config = model.config
+        random = partial(data.random, device=device, dtype=data.attention_dtype(device))
+        pages, head = sequences * tokens // _PAGE_SIZE, (model.kv_heads, model.head_dim)
+        k, v = (random(pages, _PAGE_SIZE, *head) for _ in "kv")
+        self.cache = topk.PagedCache(k, v, random(pages, _PAGE_SIZE // self.config.stride, *head))
+        self.table = torch.randperm(pages, device=device).int().view(sequences, -1)
+        self.lengths = torch.full((sequences,), tokens, dtype=torch.int32, device=device)
+        self.starts = torch.zeros_like(self.lengths)
+        self.update()
+        self.q = random(sequences, 1, model.heads, model.head_dim)
+        self.k, self.v = (
+            x[self.table].flatten(1, 2).transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)
+        )
+
+    def update(self) -> None:
+        topk.update_compressed_(self.cache, self.table, self.starts, self.lengths, self.config)
+
+    def decode(self) -> Tensor:
+        out: Tensor = topk.decode(self.q, self.cache, self.table, self.lengths, self.config)
+        return out
+
+    def dense(self, back_end: str) -> Tensor:
+        return baselines.sdpa(back_end, self.q, self.k, self.v)
+
+    def dense_folded(self, back_end: str) -> Tensor:
+        """A group's heads stand in for queries, so that each key is read once."""
+        sequences, _, kv_heads, head_dim = self.k.shape
+        folded = self.q.view(sequences, kv_heads, -1, head_dim).transpose(1, 2)
+        # Left as [batch, kv_heads, group, head_dim], because merging those two would be a copy.
+        return baselines.sdpa(back_end, folded, self.k, self.v).transpose(1, 2)
+
+
+def _in_turn(step: Callable[[_History], Tensor], histories: Sequence[_History]) -> Call:
+    """`step` on each history; on a GPU, as the replay of a graph that the first call captures."""
+
+    def steps() -> list[Tensor]:
+        return [step(history) for history in histories]
+
+    @functools.cache
+    def capture() -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+        step(histories[0])  # a call that cannot run then fails outside the capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            return graph, steps()
+
+    def replay() -> list[Tensor]:
+        graph, results = capture()
+        graph.replay()
+        return results
+
+    return replay if histories[0].q.is_cuda else steps
+
+
+def decode(device: str, model: TopkModel, sequences: int, tokens: int, caches: int) -> Workload:
+    """Like a model's layers, `caches` caches take turns, so that none is read from L2."""
+    histories = [_History(device, model, sequences, tokens) for _ in range(caches)]
+    back_end = "FlashAttention" if device == "cuda" else "SDPA"
+    rivals = {"enable_gqa": _History.dense, "folded heads": _History.dense_folded}
+    config, (k, _, compressed) = model.config, histories[0].cache
+    chosen_bytes = 2 * k.nbytes * min(config.topk * config.block, tokens) // tokens
+    return Workload(
+        shape=f"{data.shape_text(*histories[0].k.shape)}, {model.heads} heads",
+        output="allocated",
+        run=_in_turn(_History.decode, histories),
+        baselines={
+            f"{back_end} dense, {form}": _in_turn(partial(rival, back_end=back_end), histories)
+            for form, rival in rivals.items()
+        },
+        bytes_moved=compressed.nbytes + chosen_bytes,
+        calls=caches,
+    )
+
+
+def update_compressed(device: str, model: TopkModel, tokens: int) -> Workload:
+    history = _History(device, model, 1, tokens)
+    k, _, compressed = history.cache
+    return Workload(
+        shape=data.shape_text(*k.shape),
+        output="in place",
+        run=history.update,
+        baselines={},
+        bytes_moved=k.nbytes + compressed.nbytes,
+    )
+
+
+def cases(device: str) -> Iterator[Case]:
+    def label(model: TopkModel, tokens: int) -> str:
+        return f"{model.name} {tokens // 1024}k"
+
+    if device == "cuda":
+        model, longest = MINICPM4, 131072
+        prefills = [(model, 4096), (model, 32768), (model, longest), (NSA, longest)]
+        step_lengths, caches_by_batch = [32768, longest], {1: 16, 16: 2}
+    else:
+        model, longest = _CPU_MODEL, 16384
+        prefills, step_lengths, caches_by_batch = [(model, longest)], [longest], {1: 8}
+
+    for prefill in prefills:
+        build = partial(attention, device, *prefill)
+        yield Case("topk.attention", label(*prefill), build, Method.ALTERNATING)
+    for name, step in (("select", select), ("attend", attend)):
+        for tokens in step_lengths:
+            yield Case(f"topk.{name}", label(model, tokens), partial(step, device, model, tokens))
+    for name, step in (("compress_keys", compress_keys), ("update_compressed_", update_compressed)):
+        yield Case(f"topk.{name}", label(model, longest), partial(step, device, model, longest))
+    for sequences, caches in caches_by_batch.items():
+        build = partial(decode, device, model, sequences, longest, caches)
+        yield Case("topk.decode", f"{label(model, longest)}, batch {sequences}", build)
+
+
+def captured(device: str, inputs: Inputs, *, randomized: bool) -> Workload:
+    """A quarter of the blocks. Random tensors show what it costs when neighbours choose apart."""
+    dtype = data.attention_dtype(device)
+    qkv = [torch.tensor(x).to(device, dtype) for x in (inputs.q, inputs.k, inputs.v)]
+    blocks = -(-len(inputs.q) // topk.Config.block)
+    chosen = min(max(blocks // 4, 1), _MAX_TOPK)
+    config = topk.Config(topk=chosen, init_blocks=int(chosen > 2), local_blocks=1 + (chosen > 3))
+    return _prefill([torch.randn_like(x) for x in qkv] if randomized else qkv, config)
+
+
+def captured_cases(device: str, inputs: Inputs) -> Iterator[Case]:
+    for variant, randomized in (("captured", False), ("captured shapes, random", True)):
+        build = partial(captured, device, within_limits(inputs), randomized=randomized)
+        yield Case("topk.attention", variant, build, Method.ALTERNATING)
