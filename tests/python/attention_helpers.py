@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from helpers import CPU_BACK_ENDS, FLOATS, GPU_BACK_ENDS, normal, on, to_numpy
 from hypothesis import strategies as st
 
@@ -87,3 +88,18 @@ def assert_lse(actual, exact, largest_logit):
     actual = to_numpy(actual)
     assert (actual.shape, actual.dtype) == (exact.shape, np.float32)
     np.testing.assert_allclose(actual, exact, rtol=0, atol=5e-5 + 2.0**-20 * largest_logit)
+
+
+def assert_rows_within_an_ulp(actual, exact):
+    """For long rows, whose rounding errors average out and leave the worst-case bound too loose."""
+    errors = np.linalg.norm(to_numpy(actual).astype(np.float64) - exact, axis=-1)
+    limits = torch.finfo(actual.dtype).eps * np.linalg.norm(exact, axis=-1)
+    np.testing.assert_array_less(errors, limits)
+
+
+def peak_bytes(call):
+    """What `call` asks of PyTorch's allocator, before that rounds it up."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-pytest.register_assert_rewrite("helpers", "attention_helpers")
+pytest.register_assert_rewrite("helpers", "attention_helpers", "topk_helpers")
 
 from helpers import BACK_ENDS  # noqa: E402
 

@@ -4,10 +4,9 @@ The data are small integers, so every result but a softmax is exact in every dty
 needs PyTorch.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import numpy as np
+from example import Example, Inexact, integers
+from topk_example_calls import TOPK_EXAMPLES
 
 import skiptile
 from skiptile import attention, reference, rope, sparse24, topk, video
@@ -21,56 +20,11 @@ WINDOW = {"layout": LONG_LAYOUT, "half_width": 11, "sink": 2}
 CONFIG = topk.Config(kernel=4, stride=2, block=4, topk=4, init_blocks=1, local_blocks=1)
 
 
-@dataclass(frozen=True)
-class Example:
-    name: str
-    operation: str  # as errors name it
-    make: Callable  # (size, dtype) -> fresh random arrays, by argument name; size 0 is empty
-    call: Callable
-    expect: Callable
-    in_place: tuple[str, ...] = ()
-    synchronises: bool = False
-    attends: bool = False  # so it has a workspace, and on a GPU takes no fp32
-
-    @property
-    def is_drop_in(self):
-        return self.name.startswith("compat")
-
-    @property
-    def takes_out(self):
-        return not self.in_place and not self.is_drop_in
-
-    def arrays(self, size=3, dtype=None):
-        return self.make(size, dtype or (np.float16 if self.attends else np.float32))
-
-    def run(self, arguments):
-        """The results, be they returned or written in place."""
-        returned = self.call(**arguments)
-        if self.in_place:
-            return tuple(arguments[name] for name in self.in_place)
-        return as_tuple(returned)
-
-    def expected(self, arrays):
-        return as_tuple(self.expect(**arrays))
-
-
-class Inexact(np.ndarray):
-    """An expected result that rounding may move a little."""
-
-
 def assert_matches(result, expected):
     result, wanted = np.asarray(result, np.float64), np.asarray(expected, np.float64)
     assert result.shape == wanted.shape
     tolerance = 2.0**-6 if isinstance(expected, Inexact) else 0
     np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)
-
-
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
-
-
-def integers(shape, dtype, low=-8, high=9):
-    return np.random.randint(low, high, shape).astype(dtype)
 
 
 def cache(dtype, width=64):
@@ -322,6 +276,7 @@ EXAMPLES = [
         ),
         lambda **arrays: reference.topk.block_scores(config=CONFIG, max_seqlen_k=24, **arrays),
     ),
+    *TOPK_EXAMPLES,
     Example(
         "prune",
         "sparse24.prune",

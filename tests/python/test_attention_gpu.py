@@ -8,8 +8,10 @@ import torch
 from attention_helpers import (
     assert_attends,
     assert_lse,
+    assert_rows_within_an_ulp,
     logit_bound,
     on_both_gpu_kernels,
+    peak_bytes,
     random_qkv,
     with_magnitudes,
 )
@@ -111,14 +113,6 @@ def test_a_bad_length_empties_its_own_batch_entry(device, length):
     assert_lse(lse, exact.lse, logit_bound(q, k, None))
 
 
-def peak_bytes(call):
-    """What `call` asks of PyTorch's allocator, before that rounds it up."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    call()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-
-
 @on_both_gpu_kernels
 @pytest.mark.parametrize(("kv_heads", "head_dim"), [(8, 64), (8, 128), (2, 128), (8, 80)])
 def test_the_video_workspace_is_at_most_q_k_and_v(device, kv_heads, head_dim):
@@ -144,13 +138,6 @@ def test_the_engine_needs_next_to_no_workspace(device):
     assert (
         peak_bytes(lambda: attention.block_sparse(q, q, q, blocks, block_size=64, out=out)) <= 1024
     )
-
-
-def assert_rows_within_an_ulp(actual, exact):
-    """For long rows, whose rounding errors average out and leave the worst-case bound too loose."""
-    errors = np.linalg.norm(to_numpy(actual).astype(np.float64) - exact, axis=-1)
-    limits = torch.finfo(actual.dtype).eps * np.linalg.norm(exact, axis=-1)
-    np.testing.assert_array_less(errors, limits)
 
 
 def telling_rows(layout, half_width):

@@ -75,6 +75,7 @@ FREE_LENGTHS = {
     "apply": {"cos_sin"},
     "apply_axes_tensor": {"positions"},
     "gather_decode": {"cache"},
+    "compress_keys": {"k", "cu_seqlens_k"},
     "compat_mrope": {"cos_sin_cache"},
 }
 

@@ -1,11 +1,9 @@
 """Positions, lengths, offsets and nibbles out of range: the CPU refuses, the GPU skips."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 import torch
+from bad_value_case import Case
 from example_calls import (
     CACHE_ROWS,
     CONFIG,
@@ -25,25 +23,10 @@ from helpers import (
     raises,
     random_bits,
 )
+from topk_bad_values import TOPK_CASES
 
 import skiptile
 from skiptile import compat, reference, rope, sparse24, topk
-
-
-@dataclass
-class Case:
-    operation: str
-    call: Callable
-    arrays: dict
-    # What the GPU leaves in each written argument; None where only staying in bounds is promised.
-    skipped: dict
-    mentions: tuple = ()
-
-    def arguments(self, arena):
-        return {
-            name: (arena.in_place if name in self.skipped else arena.input)(name, array)
-            for name, array in self.arrays.items()
-        }
 
 
 def example_named(name):
@@ -211,6 +194,7 @@ CASES = {
     "mask_nibble_ragged": lambda: bad_nibble("mask_", 0xB, columns=44),
     "product_nibble": lambda: bad_nibble("add_product_", 0x5),
     "product_nibble_ragged": lambda: bad_nibble("add_product_", 0x6, columns=44),
+    **TOPK_CASES,
 }
 each_case = pytest.mark.parametrize("make_case", CASES.values(), ids=CASES)
 
