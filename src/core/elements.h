@@ -105,6 +105,18 @@ struct IndexView {
     if (bytes == 4) return *static_cast<const int32_t*>(at);
     return *static_cast<const uint8_t*>(at);
   }
+  // For int32 and int64 alone. It has no branch, so a GPU can keep several such reads in flight.
+  SKIPTILE_HD int64_t index(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+    const char* at = address(i, j, k, l);
+#ifdef __CUDA_ARCH__
+    const int32_t low = *reinterpret_cast<const int32_t*>(at);
+    const int32_t high = *reinterpret_cast<const int32_t*>(at + (bytes - 4));
+    return int64_t{bytes == 8 ? high : low >> 31} << 32 | static_cast<uint32_t>(low);
+#else
+    return bytes == 8 ? *reinterpret_cast<const int64_t*>(at)
+                      : *reinterpret_cast<const int32_t*>(at);
+#endif
+  }
 };
 
 template <DType kType>

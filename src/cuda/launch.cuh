@@ -45,8 +45,10 @@ template <class... Parameters>
 void launch(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
             const std::type_identity_t<Parameters>&... arguments) {
   if (shape.shared_bytes > 48 * 1024) {
+    // Always the device's limit, or one thread could lower it under another's launch. Such kernels
+    // have no static shared memory.
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(shape.shared_bytes)));
+                                    device_info(context.device).max_shared_bytes));
   }
   void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   check_cuda(cudaLaunchKernel(kernel, shape.grid, shape.block, pointers, shape.shared_bytes,

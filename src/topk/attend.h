@@ -39,9 +39,11 @@ struct AttendParams : Problem, Outputs {
   FaultSite bad_block;
   float* partials = nullptr;
 
+  SKIPTILE_HD bool is_entry(int64_t block) const { return block >= -1 && block < block_limit; }
+
   // False, after reporting it, for an entry that is neither -1 nor a block.
   SKIPTILE_HD bool accept(int64_t block, int kv_head, int row) const {
-    if (block >= -1 && block < block_limit) return true;
+    if (is_entry(block)) return true;
     bad_block.report(block, kv_head, row, block_limit);
     return false;
   }

@@ -32,6 +32,7 @@ struct alignas(1024) Header {
   ptx::Barrier empty[kMaxStages];
   PieceInfo pieces[kMaxStages];
   int list_counts[gpu::kWarpSize];
+  QueryTile tile;  // here, to spare the consumers' registers
 };
 
 template <int kColumns>
@@ -45,7 +46,7 @@ struct Block {
   const AttendParams& params;
   const Loading& loading;
   Header& header;
-  QueryTile tile;
+  const QueryTile& tile;
   int kv_head;
   int split;
 
@@ -90,12 +91,16 @@ __device__ __forceinline__ void load_piece(const Block<kColumns>& block, int sta
 #endif
 #pragma unroll 1
   for (int operand = 0; operand < 2; ++operand) {
+    // Each lane looks up one row.
     const Heads& tensor = operand == 0 ? params.k : params.v;
-    engine::load_rows<gpu::kWarpSize, 4>(
+    const int key = first_key + lane_index();
+    const RowPlace own = key <= tile.last_position()
+                             ? params.key_place(tensor, tile, key, block.kv_head)
+                             : RowPlace{};
+    const uint32_t existing = __ballot_sync(gpu::kAllLanes, own.exists);
+    engine::load_rows<gpu::kWarpSize, 16>(
         operands[operand], tensor, params.shape.head_dim, false, lane_index(), [&](int row) {
-          return first_key + row <= tile.last_position()
-                     ? params.key_place(tensor, tile, first_key + row, block.kv_head)
-                     : RowPlace{};
+          return RowPlace{__shfl_sync(gpu::kAllLanes, own.offset, row), (existing >> row & 1) != 0};
         });
   }
   full.hold_for_copies();
@@ -278,16 +283,15 @@ __global__ void __launch_bounds__(kThreads, 1)
                   const __grid_constant__ Loading loading) {
   const AttendPlan& plan = params.plan;
   const int item = blockIdx.x / plan.splits;
-  const Block<kColumns> block{params,
-                              loading,
-                              gpu::shared_storage<Header>(),
-                              params.tile(plan.slots - 1 - item % plan.slots, plan.tile_rows),
-                              item / plan.slots,
-                              static_cast<int>(blockIdx.x % plan.splits)};
-  const QueryTile& tile = block.tile;
+  const QueryTile tile = params.tile(plan.slots - 1 - item % plan.slots, plan.tile_rows);
+  Header& header = gpu::shared_storage<Header>();
+  const Block<kColumns> block{
+      params,      loading,           header,
+      header.tile, item / plan.slots, static_cast<int>(blockIdx.x % plan.splits)};
   if (tile.rows == 0 || !params.is_sparse(tile.last_position())) return;
   const int warp = threadIdx.x / gpu::kWarpSize;
   const int consumers = ceil_div(tile.rows * plan.padded_group, 16);
+  if (threadIdx.x == 0) header.tile = tile;
   if (threadIdx.x < loading.stages) {
     block.header.full[threadIdx.x].init(1);
     block.header.empty[threadIdx.x].init(consumers);
@@ -296,7 +300,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
   }
   for (int token = warp; token < tile.rows; token += kWarps) {
-    if (!block.answers(token)) continue;
+    if (!params.is_sparse(tile.first_position + token)) continue;
     const int count = read_list(params, block.kv_head, tile.first_row + token,
                                 tile.first_position + token, block.list(token));
     if (lane_index() == 0) block.header.list_counts[token] = count;

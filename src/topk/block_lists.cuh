@@ -42,16 +42,18 @@ __device__ __forceinline__ int read_list(const AttendParams& params, int kv_head
                                          int position, uint16_t* list) {
   const int capacity = list_capacity(params.lists.count);
   const int own = position < 0 ? -1 : params.rules.block.quotient(position);
-  bool good = true;
+  int64_t bad = -1;
   int count = 0;
 #pragma unroll 4
   for (int at = engine::lane_index(); at < capacity; at += gpu::kWarpSize) {
-    const int64_t block = at < params.lists.count ? params.lists.entries(kv_head, row, at) : -1;
-    good &= params.accept(block, kv_head, row);
+    const int64_t block =
+        at < params.lists.count ? params.lists.entries.index(kv_head, row, at) : -1;
+    if (!params.is_entry(block)) bad = block;
     const bool counts = block >= 0 && block <= own;
     list[at] = counts ? block : kNoBlock;
     count += counts;
   }
+  const bool good = params.accept(bad, kv_head, row);
   __syncwarp();
   bool sorted = true;
   for (int at = engine::lane_index(); at + 1 < capacity; at += gpu::kWarpSize)

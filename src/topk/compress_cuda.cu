@@ -66,9 +66,10 @@ __global__ void __launch_bounds__(kThreads, 4)
     const auto slot_of = [&](int run) {
       return params.paging.slot(sequence, (window + run) * rules.stride.value());
     };
-    bool good = true;
-    for (int run = 0; run < rules.overlap; ++run) good &= slot_of(run).page >= 0;
-    if (!good) continue;
+    const int first_key = window * rules.stride.value();
+    const int first_column = params.paging.page_size.quotient(first_key);
+    if (!params.paging.pages_are_good(sequence, first_key + rules.kernel, first_column, 1))
+      continue;
     const auto run_at = [&](int run) {
       const Paging::Slot slot = slot_of(run);
       return params.k.offset(slot.page, slot.token, 0);

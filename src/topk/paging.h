@@ -34,12 +34,10 @@ struct Paging {
     return 0;
   }
 
-  // -1, after reporting it, for a page that is out of range.
+  // -1 for a page that is out of range.
   SKIPTILE_HD int page(int sequence, int column) const {
-    const int64_t found = table(sequence, column);
-    if (found >= 0 && found < pages) return static_cast<int>(found);
-    bad_page.report(sequence, column, found, pages);
-    return -1;
+    const int64_t found = table.index(sequence, column);
+    return found >= 0 && found < pages ? static_cast<int>(found) : -1;
   }
 
   struct Slot {
@@ -52,11 +50,16 @@ struct Paging {
     return {page(sequence, column), token};
   }
 
-  // Looks at columns first, first + step, and so on, of those that hold `keys` keys.
+  // Reports the bad ones among columns first, first + step, and so on, of those that hold `keys`
+  // keys.
   SKIPTILE_HD bool pages_are_good(int sequence, int keys, int first, int step) const {
     bool good = true;
     const int columns = page_size.quotient(keys + page_size.value() - 1);
     for (int column = first; column < columns; column += step) good &= page(sequence, column) >= 0;
+    for (int column = first; !good && column < columns; column += step) {
+      if (page(sequence, column) < 0)
+        bad_page.report(sequence, column, table(sequence, column), pages);
+    }
     return good;
   }
 };

@@ -38,8 +38,8 @@ SelectPlan::SelectPlan(const Problem& problem, Device device) {
 
   // Long splits pay for loading the queries; short ones fill the GPU when queries are few.
   const int64_t filling = std::clamp<int64_t>(pitch * items / (2 * kMultiprocessors), 128, 1024);
-  split_keys =
-      round_up(std::max(static_cast<int>(filling), ceil_div(pitch, kMaxSplits)), kTileKeys);
+  const int wanted = std::max(static_cast<int>(filling), ceil_div(pitch, kMaxSplits));
+  split_keys = std::min(round_up(wanted, kTileKeys), kMaxSplitKeys);
   splits = ceil_div(pitch, split_keys);
   item_floats = int64_t{tile_rows} * (pitch + (blocks > kSharedCandidates ? blocks : 0)) +
                 int64_t{splits} * columns();

@@ -12,6 +12,7 @@ struct SelectPlan {
   static constexpr int kWarps = 4;
   static constexpr int kWarpColumns = 64;  // (token, head) pairs
   static constexpr int kTileKeys = 64;
+  static constexpr int kMaxSplitKeys = 2048;
   static constexpr int kSharedCandidates = 10240;  // more than this are ranked in the workspace
   static constexpr int kCpuHeads = 4;              // scored at once
 

@@ -26,19 +26,28 @@ __device__ __forceinline__ float add_logs(float a, float b) {
   return larger == -kInfinity ? a : larger + __log2f(fast_exp2(a - larger) + fast_exp2(b - larger));
 }
 
-template <int kColumns>
-struct Storage {
-  gpu::SwizzledTile<kTileKeys, kColumns> ring[kStages];  // the queries pass through it first
-  float log2_sums[kWarps * kWarpColumns];
-};
+constexpr int64_t kNoKey = INT64_MIN;
 
 // Where a block stands.
 struct Place {
   QueryTile tile;
   int kv_head;
-  int first_pair;  // this thread's
+  int split;
   float* scores;
   float* partial_sums;  // [splits, columns]
+};
+
+__device__ __forceinline__ int first_pair(const SelectPlan& plan) {
+  return (threadIdx.x / gpu::kWarpSize & plan.query_warps - 1) * kWarpColumns +
+         lane_index() % 4 * kSlots;
+}
+
+template <int kColumns>
+struct Storage {
+  gpu::SwizzledTile<kTileKeys, kColumns> ring[kStages];  // the queries pass through it first
+  float log2_sums[kWarps * kWarpColumns];
+  int64_t key_offsets[SelectPlan::kMaxSplitKeys];
+  Place place;  // the first pass has no registers to spare for it
 };
 
 // The first pass. Each thread keeps an origin of its own for each slot, and moves it lazily.
@@ -82,7 +91,7 @@ struct SumPass {
     }
   }
 
-  __device__ __forceinline__ void finish(const SelectParams& params, const Place& place, int split,
+  __device__ __forceinline__ void finish(const SelectParams& params, const Place& place,
                                          float* log2_sums) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -106,7 +115,7 @@ struct SumPass {
       for (int other = column + columns; other < kWarps * kWarpColumns; other += columns) {
         sum = add_logs(sum, log2_sums[other]);
       }
-      place.partial_sums[split * columns + column] = sum;
+      place.partial_sums[place.split * columns + column] = sum;
     }
   }
 
@@ -114,7 +123,7 @@ struct SumPass {
                                                      int first_key, Logits& logits) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const int token = (place.first_pair + slot) >> params.plan.group_shift;
+      const int token = (first_pair(params.plan) + slot) >> params.plan.group_shift;
       const int visible = params.rules.windows_in(place.tile.first_position + token + 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -131,15 +140,16 @@ struct ScorePass {
 
   float origins[kSlots];
 
-  __device__ ScorePass(const SelectParams&, const Place& place, const float* log2_sums) {
+  __device__ ScorePass(const SelectParams& params, const Place&, const float* log2_sums) {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) origins[slot] = log2_sums[place.first_pair + slot];
+    for (int slot = 0; slot < kSlots; ++slot)
+      origins[slot] = log2_sums[first_pair(params.plan) + slot];
   }
 
   __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
                                        int first_key, Logits& logits) const {
     const int shift = params.plan.group_shift;
-    const int first_token = place.first_pair >> shift;
+    const int first_token = first_pair(params.plan) >> shift;
     float* scores = place.scores + first_token * params.plan.pitch + first_key + lane_index() / 4;
     float shares[2][kSlots];
 #pragma unroll
@@ -158,7 +168,7 @@ struct ScorePass {
     store<1>(shares, scores, params.plan.pitch, tokens, 0);
   }
 
-  __device__ void finish(const SelectParams&, const Place&, int, float*) const {}
+  __device__ void finish(const SelectParams&, const Place&, float*) const {}
 
   // A token has kHeads slots in each of 2^lane_shift lanes.
   template <int kHeads>
@@ -214,8 +224,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int in_chunk = blockIdx.x / plan.splits;
   const int item = first_item + in_chunk;
   float* scratch = params.scratch + in_chunk * plan.item_floats;
-  const Place place{params.tile(item % plan.slots, plan.tile_rows), item / plan.slots,
-                    query_warp * kWarpColumns + lane % 4 * kSlots,
+  const Place place{params.tile(item % plan.slots, plan.tile_rows), item / plan.slots, split,
                     scratch + plan.splits * plan.columns(), scratch};
   const QueryTile& tile = place.tile;
   const Choice last(params.rules, tile.last_position());
@@ -226,16 +235,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t first_compressed = params.first_compressed(tile.sequence, tile.k_length);
   if (first_compressed < 0) return;
 
+  if (threadIdx.x == 0) shared.place = place;
+
   const int tiles = ceil_div(end - begin, kTileKeys);
   const auto start_tile = [&](int index) {
     if (index < tiles) {
+      const int64_t* offsets = shared.key_offsets + index * kTileKeys;
       engine::load_rows<kThreads, 8>(shared.ring[index % kStages], params.compressed,
                                      params.shape.head_dim, false, threadIdx.x, [&](int row) {
-                                       const int key = begin + index * kTileKeys + row;
-                                       return key < end ? params.compressed_place(
-                                                              tile.sequence, first_compressed, key,
-                                                              place.kv_head)
-                                                        : RowPlace{};
+                                       const bool exists = offsets[row] != kNoKey;
+                                       return RowPlace{exists ? offsets[row] : 0, exists};
                                      });
     }
     ptx::commit_copies();
@@ -260,6 +269,14 @@ __global__ void __launch_bounds__(kThreads, 2)
         });
   }
   ptx::commit_copies();
+  // All the look-ups in the page table go out together, and none is left for the loop.
+#pragma unroll 4
+  for (int row = threadIdx.x; row < tiles * kTileKeys; row += kThreads) {
+    const RowPlace key = params.compressed_place(tile.sequence, first_compressed,
+                                                 lesser(begin + row, end - 1), place.kv_head);
+    shared.key_offsets[row] = key.exists && begin + row < end ? key.offset : kNoKey;
+  }
+  __syncthreads();
   if (plan.query_warps == 1) start_ring();
   if (Pass::kNeedsSums) merge_sums(params, place, last.visible, shared.log2_sums);
   if (plan.query_warps == 1) {
@@ -303,10 +320,11 @@ __global__ void __launch_bounds__(kThreads, 2)
           ptx::mma<kType>(logits + 4 * group, keys, queries[step] + 2 * group);
         }
       }
-      pass.take(params, place, begin + index * kTileKeys + row, logits);
+      pass.take(params, Pass::kNeedsSums ? place : shared.place, begin + index * kTileKeys + row,
+                logits);
     }
   }
-  pass.finish(params, place, split, shared.log2_sums);
+  pass.finish(params, shared.place, shared.log2_sums);
 }
 
 template <int kColumns>
