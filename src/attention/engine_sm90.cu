@@ -15,16 +15,14 @@ namespace {
 using ptx::Barrier;
 using ptx::kWarpgroupThreads;
 
-template <int kHeadDim_, int kConsumers_, int kKeys_, int kStages_, bool kQInRegisters_,
-          bool kTakeTurns_ = true, bool kLate_ = true>
+template <int kHeadDim_, int kConsumers_, int kKeys_, int kStages_, bool kQInRegisters_>
 struct Tiling {
   static constexpr int kHeadDim = kHeadDim_;
   static constexpr int kConsumers = kConsumers_;
   static constexpr int kKeys = kKeys_;
   static constexpr int kStages = kStages_;
-  static constexpr bool kLate = kLate_;
   static constexpr bool kQInRegisters = kQInRegisters_;
-  static constexpr bool kTakeTurns = kTakeTurns_ && kConsumers > 1;
+  static constexpr bool kTakeTurns = kConsumers > 1;
 
   static constexpr int kQueries = 64 * kConsumers;
   static constexpr int kConsumerWarps = 4 * kConsumers;
@@ -201,18 +199,17 @@ class Consumer {
     multiply_keys(q, logits);
     weigh<0>(logits, softmax);
     pack_weights<kType>(logits, weights);
-    if (T::kLate && key_tiles > 1) shared_.full[kK][k_.stage].wait(k_.parity);
+    if (key_tiles > 1) shared_.full[kK][k_.stage].wait(k_.parity);
 
 #pragma unroll 1
     for (int tile = 1; tile < key_tiles; ++tile) {
-      if (!T::kLate) shared_.full[kK][k_.stage].wait(k_.parity);
       await_turn();
       multiply_keys(q, logits);
       multiply_values(weights, sums);
       pass_turn();
       const bool moved = weigh<1>(logits, softmax);
       // Waiting here also keeps ptxas from moving the wait for V's product above the exponentials.
-      if (T::kLate && tile + 1 < key_tiles) shared_.full[kK][k_.stage].wait(k_.parity);
+      if (tile + 1 < key_tiles) shared_.full[kK][k_.stage].wait(k_.parity);
       finish_values(weights, sums);
       if (moved) softmax.rescale(sums);
       pack_weights<kType>(logits, weights);
@@ -322,7 +319,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
   }
 }
 
-template <class T, bool kBoth = true>
+template <class T>
 bool try_tiling(const Context& context, const EngineParams& params) {
   TensorMaps tensors{};
   const Heads* operands[2][2] = {{&params.k, &params.v}, {&params.placed_k, &params.placed_v}};
@@ -337,10 +334,9 @@ bool try_tiling(const Context& context, const EngineParams& params) {
       gpu::device_info(context.device).multiprocessors * T::kBlocksPerMultiprocessor;
   gpu::check_cuda(cudaMemsetAsync(params.next_work, 0, sizeof(int), gpu::stream_of(context)));
   with_half_type(params.dtype, [&](auto type) {
-    if constexpr (kBoth || type.value == DType::kBFloat16)
-      gpu::launch(context, attend<type.value, T>,
-                  {gpu::grid_size(lesser(work_count, resident)), T::kThreads, sizeof(Storage<T>)},
-                  params, tensors, work_count);
+    gpu::launch(context, attend<type.value, T>,
+                {gpu::grid_size(lesser(work_count, resident)), T::kThreads, sizeof(Storage<T>)},
+                params, tensors, work_count);
   });
   return true;
 }
@@ -350,24 +346,11 @@ bool try_tiling(const Context& context, const EngineParams& params) {
 bool try_hopper(const Context& context, const EngineParams& params) {
   const int fixed = params.mask.fixed_tile();
   const bool short_tiles = fixed == 64 || (fixed == 0 && params.shape.queries <= 64);
-  const int tuned = getenv("TUNE_V") ? atoi(getenv("TUNE_V")) : 0;
   if (params.shape.head_dim == 128) {
-    if (tuned == 1) return try_tiling<Tiling<128, 2, 128, 2, false>, false>(context, params);
-    if (tuned == 2) return try_tiling<Tiling<128, 2, 128, 2, true, false>, false>(context, params);
-    if (tuned == 3) return try_tiling<Tiling<128, 2, 160, 2, false>, false>(context, params);
-    if (tuned == 5)
-      return try_tiling<Tiling<128, 2, 128, 2, true, true, false>, false>(context, params);
-    if (tuned == 4) return try_tiling<Tiling<128, 3, 64, 3, false>, false>(context, params);
     return short_tiles ? try_tiling<Tiling<128, 1, 64, 2, true>>(context, params)
                        : try_tiling<Tiling<128, 2, 128, 2, true>>(context, params);
   }
   if (params.shape.head_dim == 64) {
-    if (tuned == 1) return try_tiling<Tiling<64, 3, 128, 4, false, false>, false>(context, params);
-    if (tuned == 2) return try_tiling<Tiling<64, 3, 96, 4, true>, false>(context, params);
-    if (tuned == 3) return try_tiling<Tiling<64, 2, 192, 3, true>, false>(context, params);
-    if (tuned == 5)
-      return try_tiling<Tiling<64, 3, 128, 4, false, true, false>, false>(context, params);
-    if (tuned == 4) return try_tiling<Tiling<64, 2, 128, 4, true>, false>(context, params);
     return short_tiles    ? try_tiling<Tiling<64, 1, 64, 4, true>>(context, params)
            : fixed == 128 ? try_tiling<Tiling<64, 2, 128, 4, true>>(context, params)
                           : try_tiling<Tiling<64, 3, 128, 4, false>>(context, params);

@@ -8,6 +8,7 @@
 namespace skiptile::rope {
 namespace {
 
+constexpr int kHeadsInFlight = 2;
 constexpr int kBlockThreads = 128;
 constexpr int kMaxTokenThreads = 256;  // unless one head alone needs more
 
@@ -118,14 +119,11 @@ __device__ bool gather_angles(const ApplyParams& params, int batch, int token, i
 }
 
 // The grid's x counts tokens, and its y groups of `lanes * kHeadsInFlight` heads.
-template <class Piece, int kHeadsInFlight>
+template <class Piece>
 __global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxTokenThreads),
-                                  Piece::kPairs == 1    ? 1
-                                  : kHeadsInFlight == 2 ? 5
-                                  : kHeadsInFlight == 3 ? 4
-                                                        : 3)
-    rotate_tokens(const __grid_constant__ ApplyParams params, const Divisor pieces, const int lanes,
-                  const int ahead) {
+                                  Piece::kPairs == 1 ? 1 : 5)
+    rotate_tokens(const __grid_constant__ ApplyParams params, const Divisor pieces,
+                  const int lanes) {
   using Element = typename Piece::Element;
   extern __shared__ float4 all_angles[];
   __shared__ bool warp_is_good[kMaxFrequencies / gpu::kWarpSize];
@@ -134,13 +132,9 @@ __global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxT
   const bool active = index < params.all_tokens;
   const auto [batch, token] = params.tokens.divide(active ? index : 0);
   // The angles wait on two loads in a row, so the first goes out before all the others.
-  if (ahead >= 0 && params.positions.present() && threadIdx.x < params.axis_count) {
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(params.positions.address(threadIdx.x, batch, token)));
-    if (ahead > 0 && index + ahead < params.all_tokens) {
-      const auto [b2, t2] = params.tokens.divide(index + ahead);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(params.positions.address(threadIdx.x, b2, t2)));
-    }
+  if (params.positions.present() && threadIdx.x < params.axis_count) {
+    const void* position = params.positions.address(threadIdx.x, batch, token);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(position));
   }
 
   const auto [lane, piece] = pieces.divide(threadIdx.x);
@@ -176,19 +170,18 @@ __global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxT
   }
 }
 
-template <class Piece, int kHeadsInFlight = 2>
+template <class Piece>
 void launch_rotation(const Context& context, const ApplyParams& params) {
   const int pieces = params.frequencies / Piece::kPairs;
   const int all_lanes = ceil_div(params.q.count + params.k.count, kHeadsInFlight);
   const int groups = ceil_div(all_lanes, greater(kMaxTokenThreads / pieces, 1));
   const int lanes = ceil_div(all_lanes, groups);
   const int token_threads = round_up(lanes * pieces, gpu::kWarpSize);
-  static const bool tuning = getenv("TUNE_B");
-  const int tokens = greater((tuning ? atoi(getenv("TUNE_B")) : kBlockThreads) / token_threads, 1);
-  gpu::launch(context, rotate_tokens<Piece, kHeadsInFlight>,
+  const int tokens = greater(kBlockThreads / token_threads, 1);
+  gpu::launch(context, rotate_tokens<Piece>,
               {dim3(gpu::grid_size(ceil_div(int64_t{params.all_tokens}, tokens)), groups),
                dim3(token_threads, tokens), tokens * params.frequencies * sizeof(float2)},
-              params, Divisor(pieces), lanes, tuning ? atoi(getenv("TUNE_A")) : 0);
+              params, Divisor(pieces), lanes);
 }
 
 }  // namespace
@@ -197,14 +190,7 @@ void run_cuda(const Context& context, const ApplyParams& params) {
   with_float_type(params.dtype, [&](auto type) {
     if (!params.vector_aligned) return launch_rotation<ScalarPiece<type.value>>(context, params);
     with_bool(params.adjacent, [&](auto adjacent) {
-      static const bool tuning = getenv("TUNE_P");
-      const int tuned = tuning ? atoi(getenv("TUNE_P")) : 2;
-      if (tuned == 2)
-        launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 2>(context, params);
-      if (tuned == 3)
-        launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 3>(context, params);
-      if (tuned == 4)
-        launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>, 4>(context, params);
+      launch_rotation<VectorPiece<decltype(type)::value, adjacent.value>>(context, params);
     });
   });
 }
