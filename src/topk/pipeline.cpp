@@ -231,8 +231,7 @@ class PackedCall {
   int count_dense_queries() const {
     const bool lengths_known = !options_.sequences.cu_seqlens_q && !options_.sequences.cu_seqlens_k;
     const int64_t skipped = lengths_known ? problem_.shape.keys - problem_.rows : 0;
-    const int64_t queries =
-        lesser<int64_t>(problem_.rules.dense_end() - skipped, problem_.longest_q);
+    const auto queries = lesser<int64_t>(problem_.rules.dense_end() - skipped, problem_.longest_q);
     const int64_t works = ceil_div(queries, 64) * problem_.sequences.count() * problem_.shape.heads;
     return queries >= 64 && works <= 1 << 24 ? static_cast<int>(queries) : 0;
   }
