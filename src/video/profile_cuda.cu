@@ -18,7 +18,7 @@ struct Tiling {
   static constexpr int kWayWarps = kColumns > 128 ? 2 : 4;
   static constexpr int kSamples = 16 * kWayWarps;
   static constexpr int kThreads = kWays * kWayWarps * gpu::kWarpSize;
-  static constexpr int kKeys = kColumns > 128 ? 32 : 64;
+  static constexpr int kKeys = kColumns > 64 ? 32 : 64;  // twelve warps leave few registers each
 
   struct Storage {
     gpu::SwizzledTile<kSamples, kColumns> q;
