@@ -347,8 +347,9 @@ bool try_hopper(const Context& context, const EngineParams& params) {
   const int fixed = params.mask.fixed_tile();
   const bool short_tiles = fixed == 64 || (fixed == 0 && params.shape.queries <= 64);
   if (params.shape.head_dim == 128) {
-    return short_tiles ? try_tiling<Tiling<128, 1, 64, 2, true>>(context, params)
-                       : try_tiling<Tiling<128, 2, 128, 2, true>>(context, params);
+    return short_tiles    ? try_tiling<Tiling<128, 1, 64, 2, true>>(context, params)
+           : fixed == 128 ? try_tiling<Tiling<128, 2, 128, 2, true>>(context, params)
+                          : try_tiling<Tiling<128, 3, 64, 3, false>>(context, params);
   }
   if (params.shape.head_dim == 64) {
     return short_tiles    ? try_tiling<Tiling<64, 1, 64, 4, true>>(context, params)

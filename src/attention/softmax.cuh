@@ -37,6 +37,15 @@ __device__ __forceinline__ void hide_outside(float (&logits)[kCount], const Wind
   }
 }
 
+// Hides, in each of a thread's two rows, the columns from `ends` on, counted from its first.
+template <int kCount>
+__device__ __forceinline__ void hide_from(float (&logits)[kCount], const int (&ends)[2]) {
+#pragma unroll
+  for (int value = 0; value < kCount; ++value) {
+    if (column_step(value) >= ends[half_of(value)]) logits[value] = -kInfinity;
+  }
+}
+
 // Rounds weights to the A operands of the product with V.
 template <DType kType, int kCount>
 __device__ __forceinline__ void pack_weights(const float (&weights)[kCount],

@@ -41,15 +41,19 @@ struct LaunchShape {
   size_t shared_bytes = 0;
 };
 
+// Always up to the device's limit, or one thread could lower it under another's launch. Kernels
+// that need this have no static shared memory.
+template <class Kernel>
+void allow_shared_bytes(const Context& context, Kernel kernel, size_t bytes) {
+  if (bytes <= 48 * 1024) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  device_info(context.device).max_shared_bytes));
+}
+
 template <class... Parameters>
 void launch(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
             const std::type_identity_t<Parameters>&... arguments) {
-  if (shape.shared_bytes > 48 * 1024) {
-    // Always the device's limit, or one thread could lower it under another's launch. Such kernels
-    // have no static shared memory.
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    device_info(context.device).max_shared_bytes));
-  }
+  allow_shared_bytes(context, kernel, shape.shared_bytes);
   void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   check_cuda(cudaLaunchKernel(kernel, shape.grid, shape.block, pointers, shape.shared_bytes,
                               stream_of(context)));

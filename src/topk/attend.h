@@ -10,6 +10,7 @@ namespace skiptile::topk {
 // How a GPU divides the work. A warp holds 16 (token, head) pairs.
 struct AttendPlan {
   static constexpr int kConsumerWarps = 11;
+  static constexpr int kMaxSplits = 64;
 
   int padded_group = 0;
   int tile_rows = 1;
@@ -80,6 +81,8 @@ struct PrepareParams : Problem, Outputs {
 };
 
 void run_cuda(const Context& context, const AttendParams& params);
+// The last step of that, where the lists were split.
+void launch_merge(const Context& context, const AttendParams& params);
 void run_cuda(const Context& context, const PrepareParams& params);
 template <Isa>
 void run_cpu(const AttendParams& params);

@@ -3,13 +3,13 @@
 // tokens chose. Sixteen rows are too few for wgmma, so Hopper adds only TMA.
 #include "attention/key_map.cuh"
 #include "attention/warp_attention.cuh"
+#include "cuda/early_launch.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "topk/block_lists.cuh"
 
 namespace skiptile::topk {
 namespace {
 
-using engine::half_of;
 using engine::lane_index;
 
 constexpr int kWarps = AttendPlan::kConsumerWarps + 1;
@@ -32,7 +32,10 @@ struct alignas(1024) Header {
   ptx::Barrier empty[kMaxStages];
   PieceInfo pieces[kMaxStages];
   int list_counts[gpu::kWarpSize];
-  QueryTile tile;  // here, to spare the consumers' registers
+  // These are here to spare the consumers' registers.
+  QueryTile tile;
+  int kv_head;
+  int split;
 };
 
 template <int kColumns>
@@ -47,8 +50,8 @@ struct Block {
   const Loading& loading;
   Header& header;
   const QueryTile& tile;
-  int kv_head;
-  int split;
+  const int& kv_head;
+  const int& split;
 
   __device__ Stage<kColumns>& stage(int index) const {
     return reinterpret_cast<Stage<kColumns>*>(&header + 1)[index];
@@ -62,33 +65,32 @@ struct Block {
   }
 };
 
+#if __CUDA_ARCH__ >= 900
+// By one lane, in straight code: the loader has only a few hundred cycles for each piece.
 template <int kColumns>
-__device__ __forceinline__ void load_piece(const Block<kColumns>& block, int stage, int first_key) {
+__device__ __forceinline__ void copy_by_boxes(const Block<kColumns>& block, int stage, int row,
+                                              Paging::Slot slot) {
+  const int kv_head = block.kv_head;
+#pragma unroll
+  for (int operand = 0; operand < 2; ++operand) {
+    auto& tile = block.stage(stage).operands[operand];
+#pragma unroll
+    for (int panel = 0; panel < kColumns / tile.kPanelColumns; ++panel) {
+      ptx::load_box(ptx::shared_address(&tile) + panel * tile.kPanelBytes + row * tile.kRowBytes,
+                    block.loading.maps[operand], block.header.full[stage],
+                    panel * tile.kPanelColumns, slot.token, kv_head, slot.page);
+    }
+  }
+}
+#endif
+
+template <int kColumns>
+__device__ __forceinline__ void copy_by_rows(const Block<kColumns>& block, int stage,
+                                             int first_key) {
   const AttendParams& params = block.params;
   const QueryTile& tile = block.tile;
   auto& operands = block.stage(stage).operands;
   ptx::Barrier& full = block.header.full[stage];
-#if __CUDA_ARCH__ >= 900
-  // What follows the tile's last key may be NaN, so a piece that reaches there goes row by row.
-  const int box_rows = block.loading.box_rows;
-  if (box_rows != 0 && first_key + kPieceKeys - 1 <= tile.last_position()) {
-    constexpr int kPanels = kColumns / 64;
-    if (lane_index() == 0) full.arrive_expecting(sizeof(operands));
-    __syncwarp();
-    const int operand = lane_index() % 2;
-    const int panel = lane_index() / 2 % kPanels;
-    const int row = lane_index() / (2 * kPanels) * box_rows;
-    if (row < kPieceKeys) {
-      const Paging::Slot slot =
-          params.paged ? params.paging.slot(tile.sequence, first_key + row)
-                       : Paging::Slot{0, static_cast<int>(tile.k_begin) + first_key + row};
-      ptx::load_box(ptx::shared_address(&operands[operand].chunk(row, 8 * panel)),
-                    block.loading.maps[operand], full, 64 * panel, slot.token, block.kv_head,
-                    slot.page);
-    }
-    return;
-  }
-#endif
 #pragma unroll 1
   for (int operand = 0; operand < 2; ++operand) {
     // Each lane looks up one row.
@@ -116,20 +118,37 @@ __device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
   ListMerger merger(block.list(lane_index()), count * block.split / splits,
                     count * (block.split + 1) / splits);
   ptx::RingPosition<> ring;
-  const auto announce = [&](PieceInfo piece) {
-    header.empty[ring.stage].wait(ring.parity ^ 1);
-    if (lane_index() == 0) header.pieces[ring.stage] = piece;
-  };
+  const QueryTile tile = block.tile;
+  const int key_end = tile.last_position() + 1;
   int index;
   for (uint32_t tokens; merger.next(index, tokens);) {
-    const int end = lesser((index + 1) * size, block.tile.last_position() + 1);
-    for (int key = index * size; key < end; key += kPieceKeys) {
-      announce({tokens, key});
-      load_piece(block, ring.stage, key);
-      ring.advance(block.loading.stages);
+    const int end = lesser((index + 1) * size, key_end);
+#pragma unroll 1
+    for (int key = index * size; key < end; key += kPieceKeys, ring.advance(block.loading.stages)) {
+      header.empty[ring.stage].wait(ring.parity ^ 1);
+#if __CUDA_ARCH__ >= 900
+      // What follows the tile's last key may be NaN, so a piece that reaches there goes row by row.
+      if (block.loading.box_rows != 0 && key + kPieceKeys <= key_end) {
+        if (ptx::elect_one()) {
+          header.pieces[ring.stage] = {tokens, key};
+          header.full[ring.stage].arrive_expecting(sizeof(Stage<kColumns>));
+          if (!block.params.paged)
+            copy_by_boxes(block, ring.stage, 0, {0, static_cast<int>(tile.k_begin) + key});
+#pragma unroll 1
+          for (int row = 0; block.params.paged && row < kPieceKeys; row += block.loading.box_rows) {
+            copy_by_boxes(block, ring.stage, row,
+                          block.params.paging.slot(tile.sequence, key + row));
+          }
+        }
+        continue;
+      }
+#endif
+      if (lane_index() == 0) header.pieces[ring.stage] = {tokens, key};
+      copy_by_rows(block, ring.stage, key);
     }
   }
-  announce({});
+  header.empty[ring.stage].wait(ring.parity ^ 1);
+  if (lane_index() == 0) header.pieces[ring.stage] = {};
   header.full[ring.stage].arrive_as_warp();
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
@@ -206,18 +225,11 @@ class Consumer {
   }
 
   __device__ __forceinline__ void hide(PieceInfo piece) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int seen = piece.tokens >> tokens_[half] & 1
-                           ? block_.tile.first_position + tokens_[half] + 1 - piece.first_key -
-                                 engine::first_column()
-                           : 0;
-#pragma unroll
-      for (int value = 0; value < kPieceKeys / 2; ++value) {
-        if (half_of(value) == half && engine::column_step(value) >= seen)
-          warp_.logits[0][value] = -kInfinity;
-      }
-    }
+    const int beyond = block_.tile.first_position + 1 - piece.first_key - engine::first_column();
+    const auto end = [&](int half) {
+      return piece.tokens >> tokens_[half] & 1 ? beyond + tokens_[half] : 0;
+    };
+    engine::hide_from(warp_.logits[0], {end(0), end(1)});
   }
 
   __device__ __forceinline__ void write_rows() {
@@ -285,13 +297,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int item = blockIdx.x / plan.splits;
   const QueryTile tile = params.tile(plan.slots - 1 - item % plan.slots, plan.tile_rows);
   Header& header = gpu::shared_storage<Header>();
-  const Block<kColumns> block{
-      params,      loading,           header,
-      header.tile, item / plan.slots, static_cast<int>(blockIdx.x % plan.splits)};
-  if (tile.rows == 0 || !params.is_sparse(tile.last_position())) return;
-  const int warp = threadIdx.x / gpu::kWarpSize;
+  const Block<kColumns> block{params, loading, header, header.tile, header.kv_head, header.split};
+  const int kv_head = item / plan.slots;
+  gpu::let_next_kernel_start();
+  if (tile.rows == 0 || !params.is_sparse(tile.last_position()))
+    return gpu::await_previous_kernel();
+  // The shuffle tells the compiler that a warp agrees on it.
+  const int warp = __shfl_sync(gpu::kAllLanes, threadIdx.x / gpu::kWarpSize, 0);
   const int consumers = ceil_div(tile.rows * plan.padded_group, 16);
-  if (threadIdx.x == 0) header.tile = tile;
+  if (threadIdx.x == 0) {
+    header.tile = tile;
+    header.kv_head = kv_head;
+    header.split = blockIdx.x % plan.splits;
+  }
   if (threadIdx.x < loading.stages) {
     block.header.full[threadIdx.x].init(1);
     block.header.empty[threadIdx.x].init(consumers);
@@ -299,9 +317,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::fence_for_async_reads();
 #endif
   }
+  gpu::await_previous_kernel();
   for (int token = warp; token < tile.rows; token += kWarps) {
     if (!params.is_sparse(tile.first_position + token)) continue;
-    const int count = read_list(params, block.kv_head, tile.first_row + token,
+    const int count = read_list(params, kv_head, tile.first_row + token,
                                 tile.first_position + token, block.list(token));
     if (lane_index() == 0) block.header.list_counts[token] = count;
   }
@@ -311,38 +330,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else if (warp < consumers) {
     Consumer<kType, kColumns>(block).run();
   }
-}
-
-// The grid counts (slot, token, head), and a thread merges the splits of one channel.
-__global__ void __launch_bounds__(kMaxHeadDim)
-    merge_splits(const __grid_constant__ AttendParams params) {
-  const AttendPlan& plan = params.plan;
-  const int rows = lesser(plan.tile_rows, params.longest_q);
-  const int head = blockIdx.x % params.shape.heads;
-  const int token = blockIdx.x / params.shape.heads % rows;
-  const QueryTile tile = params.tile(blockIdx.x / params.shape.heads / rows, plan.tile_rows);
-  if (token >= tile.rows || !params.is_sparse(tile.first_position + token)) return;
-  const int head_dim = params.shape.head_dim;
-  const int64_t first = (int64_t{tile.first_row + token} * params.shape.heads + head) * plan.splits;
-  const float* log2_sums = params.partials + plan.partial_rows * head_dim + first;
-  const float* partials = params.partials + first * head_dim + threadIdx.x;
-  float largest = -1e38F;
-#pragma unroll 16
-  for (int split = 0; split < plan.splits; ++split) largest = fmaxf(largest, log2_sums[split]);
-  float total = 0;
-  float sum = 0;
-#pragma unroll 16
-  for (int split = 0; split < plan.splits; ++split) {
-    const float weight = engine::fast_exp2(log2_sums[split] - largest);
-    total += weight;
-    sum += weight * partials[split * head_dim];
-  }
-  store_float(
-      params.out.data, params.dtype,
-      params.query_offset(params.out, tile, token, head) + threadIdx.x * params.out.channel_stride,
-      total == 0 ? 0.0F : sum / total);
-  if (threadIdx.x == 0)
-    params.store_lse(params.query_offset(params.lse, tile, token, head), largest + __log2f(total));
 }
 
 // 0 where TMA cannot load the pieces. A box must not cross a page.
@@ -367,8 +354,8 @@ void launch_attention(const Context& context, const AttendParams& params) {
   loading.stages = lesser<int>(free_bytes / sizeof(Stage<kColumns>), kMaxStages);
   const int64_t blocks = int64_t{plan.slots} * params.shape.kv_heads * plan.splits;
   with_half_type(params.dtype, [&](auto type) {
-    gpu::launch(
-        context, attend_blocks<type.value, kColumns>,
+    gpu::launch_chained(
+        context, params.paged, attend_blocks<type.value, kColumns>,
         {gpu::grid_size(blocks), kThreads, fixed_bytes + loading.stages * sizeof(Stage<kColumns>)},
         params, loading);
   });
@@ -377,13 +364,8 @@ void launch_attention(const Context& context, const AttendParams& params) {
 }  // namespace
 
 void run_cuda(const Context& context, const AttendParams& params) {
-  const AttendPlan& plan = params.plan;
   (params.shape.head_dim <= 64 ? launch_attention<64> : launch_attention<128>)(context, params);
-  const int64_t rows =
-      int64_t{plan.slots} * lesser(plan.tile_rows, params.longest_q) * params.shape.heads;
-  if (plan.splits == 1 || rows == 0) return;
-  gpu::launch(context, merge_splits,
-              {gpu::grid_size(rows), static_cast<unsigned>(params.shape.head_dim)}, params);
+  if (params.plan.splits > 1) launch_merge(context, params);
 }
 
 }  // namespace skiptile::topk

@@ -1,6 +1,7 @@
 // A block pools one query's scores and finds the lowest that it keeps by bisection. Scores of one
 // row lie close together, which would pile a radix histogram's atomics onto a few bins.
 #include "cuda/block_scan.cuh"
+#include "cuda/early_launch.cuh"
 #include "topk/select.h"
 
 namespace skiptile::topk {
@@ -68,17 +69,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     choose_blocks(const __grid_constant__ SelectParams params, const int first_item) {
   extern __shared__ __align__(16) uint32_t shared_ranks[];
   const SelectPlan& plan = params.plan;
+  gpu::let_next_kernel_start();
   const int in_chunk = blockIdx.x / plan.tile_rows;
   const int token = blockIdx.x % plan.tile_rows;
   const int kv_head = (first_item + in_chunk) / plan.slots;
   const QueryTile tile = params.tile((first_item + in_chunk) % plan.slots, plan.tile_rows);
   const int row = tile.first_row + token;
-  if (token >= tile.rows || !params.is_sparse(tile.first_position + token)) return;
+  if (token >= tile.rows || !params.is_sparse(tile.first_position + token)) {
+    return gpu::await_previous_kernel();
+  }
 
   const bool good = params.paged ? __syncthreads_and(params.paging.pages_are_good(
                                        tile.sequence, tile.k_length, threadIdx.x, blockDim.x))
                                  : params.first_compressed(tile.sequence, tile.k_length) >= 0;
   const Choice choice(params.rules, good ? tile.first_position + token : -1);
+  gpu::await_previous_kernel();
   for (int at = threadIdx.x; at < params.rules.topk; at += blockDim.x) {
     if (choice.is_fixed(at)) params.out.set(kv_head, row, at, choice.fixed_block(at));
   }
@@ -125,8 +130,9 @@ void launch_choice(const Context& context, const SelectParams& params, int first
   const int threads = clamped(round_up(plan.blocks / per_thread, gpu::kWarpSize), 64, kMaxThreads);
   const size_t bytes =
       plan.blocks <= SelectPlan::kSharedCandidates ? plan.blocks * sizeof(uint32_t) : 0;
-  gpu::launch(context, choose_blocks, {gpu::grid_size(rows), static_cast<unsigned>(threads), bytes},
-              params, first_item);
+  gpu::launch_chained(context, plan.kept_pairs > 0, choose_blocks,
+                      {gpu::grid_size(rows), static_cast<unsigned>(threads), bytes}, params,
+                      first_item);
 }
 
 }  // namespace skiptile::topk

@@ -37,11 +37,14 @@ SelectPlan::SelectPlan(const Problem& problem, Device device) {
   if (!needs_scores) return;
 
   // Long splits pay for loading the queries; short ones fill the GPU when queries are few.
-  const int64_t filling = std::clamp<int64_t>(pitch * items / (2 * kMultiprocessors), 128, 1024);
+  const int64_t filling = std::clamp<int64_t>(pitch * items / (2 * kMultiprocessors), 128,
+                                              query_warps == 1 ? 1024 : kMaxSplitKeys);
   const int wanted = std::max(static_cast<int>(filling), ceil_div(pitch, kMaxSplits));
   split_keys = std::min(round_up(wanted, kTileKeys), kMaxSplitKeys);
   splits = ceil_div(pitch, split_keys);
-  item_floats = int64_t{tile_rows} * (pitch + (blocks > kSharedCandidates ? blocks : 0)) +
+  if (query_warps == 1) kept_pairs = round_up(tile_rows << group_shift, 16);
+  item_floats = int64_t{kept_pairs} * pitch +
+                int64_t{tile_rows} * (pitch + (blocks > kSharedCandidates ? blocks : 0)) +
                 int64_t{splits} * columns();
   chunk_items =
       static_cast<int>(std::clamp<int64_t>(kChunkBytes / 4 / item_floats, 1, chunk_items));
@@ -59,7 +62,7 @@ AttendPlan::AttendPlan(const Problem& problem, Device device) {
   if (!device.is_cuda() || slots == 0) return;
   const int64_t wanted = kMultiprocessors / (int64_t{slots} * problem.shape.kv_heads);
   const int blocks = ceil_div(problem.longest_k, problem.rules.block.value());
-  const int most = std::clamp(std::min(problem.rules.topk, blocks) / 2, 1, kMaxSplits);
+  const int most = std::clamp(std::min(problem.rules.topk, blocks) / 2, 1, AttendPlan::kMaxSplits);
   splits = static_cast<int>(std::clamp<int64_t>(wanted, 1, most));
   if (splits == 1) return;
   partial_rows = int64_t{problem.rows} * problem.shape.heads * splits;

@@ -20,6 +20,7 @@ struct SelectPlan {
   int blocks = 0;       // a bound on a query's candidates
   int group_shift = 0;  // log2 of the group, padded
   int query_warps = 1;  // 4, or 1 where all the warps share the same few queries
+  int kept_pairs = 0;   // where they share them, the first pass keeps this many logits for each key
   int tile_rows = 1;
   int slots = 0;
   int split_keys = 0;

@@ -1,26 +1,18 @@
-// Scores compressed keys in two passes: the first finds each head's log-sum-exp, and the second
-// sums the heads' probabilities. Keys take the rows of the product and (token, head) pairs its
-// columns, ordered so that a thread holds whole groups of heads and sums them without shuffles.
+// Scores compressed keys in two passes, with mma.sync: the first finds each head's log-sum-exp, and
+// the second sums the heads' probabilities. With few queries the keys' bytes are the cost, so the
+// first pass keeps its logits and the second reads those.
 #include "attention/warp_attention.cuh"
-#include "topk/select.h"
+#include "cuda/early_launch.cuh"
+#include "topk/score_passes.cuh"
 
 namespace skiptile::topk {
 namespace {
-
-using engine::fast_exp2;
-using engine::lane_index;
 
 constexpr int kWarps = SelectPlan::kWarps;
 constexpr int kThreads = kWarps * gpu::kWarpSize;
 constexpr int kWarpColumns = SelectPlan::kWarpColumns;
 constexpr int kTileKeys = SelectPlan::kTileKeys;
 constexpr int kStages = 4;
-constexpr int kSlots = 16;  // a thread's columns: pairs 16 * (lane % 4) and on, of its warp's
-
-// Value 4j + 2h + e of a product is slot 2j + e, for key lane / 4 + 8h.
-using Logits = float[2 * kSlots];
-__device__ constexpr int value_of(int slot, int half) { return slot / 2 * 4 + 2 * half + slot % 2; }
-
 __device__ __forceinline__ float add_logs(float a, float b) {
   const float larger = fmaxf(a, b);
   return larger == -kInfinity ? a : larger + __log2f(fast_exp2(a - larger) + fast_exp2(b - larger));
@@ -28,18 +20,14 @@ __device__ __forceinline__ float add_logs(float a, float b) {
 
 constexpr int64_t kNoKey = INT64_MIN;
 
-// Where a block stands.
-struct Place {
-  QueryTile tile;
-  int kv_head;
-  int split;
-  float* scores;
-  float* partial_sums;  // [splits, columns]
-};
-
 __device__ __forceinline__ int first_pair(const SelectPlan& plan) {
   return (threadIdx.x / gpu::kWarpSize & plan.query_warps - 1) * kWarpColumns +
          lane_index() % 4 * kSlots;
+}
+
+// They end the item's part of the workspace, as [pitch, kept_pairs].
+__device__ __forceinline__ float* kept_logits(const SelectPlan& plan, const Place& place, int key) {
+  return place.partial_sums + plan.item_floats + (key - plan.pitch) * plan.kept_pairs;
 }
 
 template <int kColumns>
@@ -67,6 +55,7 @@ struct SumPass {
 
   __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
                                        int first_key, Logits& logits) {
+    if (params.plan.kept_pairs > first_pair(params.plan)) keep(params, place, first_key, logits);
     if (first_key + 16 > seen_by_all) hide_future(params, place, first_key, logits);
     const float scale = params.log2_scale;
     const auto larger = [&](int slot) {
@@ -119,6 +108,21 @@ struct SumPass {
     }
   }
 
+  __device__ __forceinline__ static void keep(const SelectParams& params, const Place& place,
+                                              int first_key, const Logits& logits) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int key = first_key + engine::row_of_half(half);
+      auto* kept =
+          reinterpret_cast<float4*>(kept_logits(params.plan, place, key) + first_pair(params.plan));
+#pragma unroll
+      for (int slot = 0; slot < kSlots; slot += 4) {
+        kept[slot / 4] = {logits[value_of(slot, half)], logits[value_of(slot + 1, half)],
+                          logits[value_of(slot + 2, half)], logits[value_of(slot + 3, half)]};
+      }
+    }
+  }
+
   __device__ __forceinline__ static void hide_future(const SelectParams& params, const Place& place,
                                                      int first_key, Logits& logits) {
 #pragma unroll
@@ -134,81 +138,13 @@ struct SumPass {
   }
 };
 
-// The second pass. It hides nothing, because no one reads a score that the query cannot see.
-struct ScorePass {
+struct ScorePass : Shares {
   static constexpr bool kNeedsSums = true;
 
-  float origins[kSlots];
-
-  __device__ ScorePass(const SelectParams& params, const Place&, const float* log2_sums) {
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot)
-      origins[slot] = log2_sums[first_pair(params.plan) + slot];
-  }
-
-  __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
-                                       int first_key, Logits& logits) const {
-    const int shift = params.plan.group_shift;
-    const int first_token = first_pair(params.plan) >> shift;
-    float* scores = place.scores + first_token * params.plan.pitch + first_key + lane_index() / 4;
-    float shares[2][kSlots];
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        shares[half][slot] =
-            fast_exp2(fmaf(logits[value_of(slot, half)], params.log2_scale, -origins[slot]));
-      }
-    }
-    const int tokens = place.tile.rows - first_token;
-    if (shift >= 4) return store<kSlots>(shares, scores, 0, tokens, shift - 4);
-    if (shift == 3) return store<8>(shares, scores, params.plan.pitch, tokens, 0);
-    if (shift == 2) return store<4>(shares, scores, params.plan.pitch, tokens, 0);
-    if (shift == 1) return store<2>(shares, scores, params.plan.pitch, tokens, 0);
-    store<1>(shares, scores, params.plan.pitch, tokens, 0);
-  }
-
+  __device__ ScorePass(const SelectParams& params, const Place&, const float* log2_sums)
+      : Shares(log2_sums, topk::first_pair(params.plan)) {}
   __device__ void finish(const SelectParams&, const Place&, float*) const {}
-
-  // A token has kHeads slots in each of 2^lane_shift lanes.
-  template <int kHeads>
-  __device__ __forceinline__ static void store(const float (&shares)[2][kSlots], float* scores,
-                                               int pitch, int tokens, int lane_shift) {
-#pragma unroll
-    for (int token = 0; token < kSlots / kHeads; ++token) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float sum = shares[half][token * kHeads];
-#pragma unroll
-        for (int head = 1; head < kHeads; ++head) sum += shares[half][token * kHeads + head];
-        if (lane_shift >= 1) sum += __shfl_xor_sync(gpu::kAllLanes, sum, 1);
-        if (lane_shift >= 2) sum += __shfl_xor_sync(gpu::kAllLanes, sum, 2);
-        if (token < tokens && lane_index() % (1 << lane_shift) == 0)
-          scores[token * pitch + 8 * half] = sum;
-      }
-    }
-  }
 };
-
-// Merges the first pass's splits. A head that only pads its group gets +inf, and so no share.
-__device__ __forceinline__ void merge_sums(const SelectParams& params, const Place& place,
-                                           int visible, float* log2_sums) {
-  const SelectPlan& plan = params.plan;
-  const int splits = ceil_div(visible, plan.split_keys);
-  for (int column = threadIdx.x; column < plan.columns(); column += kThreads) {
-    const float* sums = place.partial_sums + column;
-    float largest = -1e38F;
-#pragma unroll 16
-    for (int split = 0; split < splits; ++split)
-      largest = fmaxf(largest, sums[split * plan.columns()]);
-    float total = 0;
-#pragma unroll 16
-    for (int split = 0; split < splits; ++split)
-      total += fast_exp2(sums[split * plan.columns()] - largest);
-    const bool is_head = column % (1 << plan.group_shift) < params.group;
-    log2_sums[column] = is_head ? largest + __log2f(total) : kInfinity;
-  }
-}
 
 // The grid counts (item of the chunk, split of the keys).
 template <DType kType, int kColumns, class Pass>
@@ -220,18 +156,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int warp = threadIdx.x / gpu::kWarpSize;
   const int lane = lane_index();
   const int query_warp = warp % plan.query_warps;
-  const int split = blockIdx.x % plan.splits;
-  const int in_chunk = blockIdx.x / plan.splits;
-  const int item = first_item + in_chunk;
-  float* scratch = params.scratch + in_chunk * plan.item_floats;
-  const Place place{params.tile(item % plan.slots, plan.tile_rows), item / plan.slots, split,
-                    scratch + plan.splits * plan.columns(), scratch};
+  gpu::let_next_kernel_start();
+  const Place place = Place::of(params, first_item, blockIdx.x);
   const QueryTile& tile = place.tile;
-  const Choice last(params.rules, tile.last_position());
-  const int begin = split * plan.split_keys;
-  const int end = lesser(begin + plan.split_keys,
-                         Pass::kNeedsSums ? last.pooled_keys(params.rules) : last.visible);
-  if (tile.rows == 0 || !last.needs_scores() || begin >= end) return;
+  const engine::Interval keys = place.keys(params, Pass::kNeedsSums);
+  const int begin = keys.begin;
+  const int end = keys.end;
+  if (begin >= end) return;
   const int64_t first_compressed = params.first_compressed(tile.sequence, tile.k_length);
   if (first_compressed < 0) return;
 
@@ -257,16 +188,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   // Few queries fit the ring's last stage, so then the keys need not wait for them.
 #pragma unroll 1
   for (int part = 0; part < plan.query_warps; ++part) {
-    engine::load_rows<kThreads, 1>(
-        shared.ring[kStages - 1 - part], params.q, params.shape.head_dim, params.negate_q,
-        threadIdx.x, [&](int row) {
-          const int pair = part * kWarpColumns + row % 8 / 2 * kSlots + row / 8 * 2 + row % 2;
-          const int token = pair >> plan.group_shift;
-          const int head = pair - (token << plan.group_shift);
-          return RowPlace{
-              params.query_offset(params.q, tile, token, place.kv_head * params.group + head),
-              token < tile.rows && head < params.group};
-        });
+    engine::load_rows<kThreads, 1>(shared.ring[kStages - 1 - part], params.q, params.shape.head_dim,
+                                   params.negate_q, threadIdx.x, [&](int row) {
+                                     return place.query_row(
+                                         params, pair_in_column(part * kWarpColumns + row));
+                                   });
   }
   ptx::commit_copies();
   // All the look-ups in the page table go out together, and none is left for the loop.
@@ -278,7 +204,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
   if (plan.query_warps == 1) start_ring();
-  if (Pass::kNeedsSums) merge_sums(params, place, last.visible, shared.log2_sums);
+  if (Pass::kNeedsSums) merge_sums(params, place, shared.log2_sums);
   if (plan.query_warps == 1) {
     ptx::wait_for_copies<kStages - 1>();
   } else {
@@ -313,11 +239,11 @@ __global__ void __launch_bounds__(kThreads, 2)
       Logits logits = {};
 #pragma unroll
       for (int step = 0; step < kColumns / 16; ++step) {
-        uint32_t keys[4];
-        ptx::load_matrices(keys, Tile::along(k_at, step));
+        uint32_t parts[4];
+        ptx::load_matrices(parts, Tile::along(k_at, step));
 #pragma unroll
         for (int group = 0; group < kWarpColumns / 8; ++group) {
-          ptx::mma<kType>(logits + 4 * group, keys, queries[step] + 2 * group);
+          ptx::mma<kType>(logits + 4 * group, parts, queries[step] + 2 * group);
         }
       }
       pass.take(params, Pass::kNeedsSums ? place : shared.place, begin + index * kTileKeys + row,
@@ -327,13 +253,52 @@ __global__ void __launch_bounds__(kThreads, 2)
   pass.finish(params, shared.place, shared.log2_sums);
 }
 
+// The second pass from kept logits. The grid's y divides a split, and a thread takes a key.
+__global__ void __launch_bounds__(kThreads, 4)
+    score_kept_logits(const __grid_constant__ SelectParams params, const int first_item) {
+  __shared__ float log2_sums[kWarpColumns];
+  const SelectPlan& plan = params.plan;
+  gpu::let_next_kernel_start();
+  const Place place = Place::of(params, first_item, blockIdx.x);
+  const engine::Interval keys = place.keys(params, true);
+  const int first_key = keys.begin + blockIdx.y * kThreads;
+  gpu::await_previous_kernel();
+  if (first_key >= keys.end) return;
+  const int key = lesser<int>(first_key + threadIdx.x, keys.end - 1);
+  const float* logits = kept_logits(plan, place, key);
+  for (int pair = 0; pair < plan.kept_pairs; pair += 8) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(logits + pair));
+  }
+  merge_sums(params, place, log2_sums);
+  __syncthreads();
+  if (first_key + threadIdx.x >= keys.end) return;
+  float sum = 0;
+  for (int first = 0; first < plan.kept_pairs; first += 4) {
+    const auto four = *reinterpret_cast<const gpu::Packet<float, 4>*>(logits + first);
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const int pair = first + at;
+      const int token = pair >> plan.group_shift;
+      sum += fast_exp2(fmaf(four[at], params.log2_scale, -log2_sums[pair]));
+      if ((pair + 1) >> plan.group_shift == token) continue;
+      if (token < place.tile.rows) place.scores[token * plan.pitch + key] = sum;
+      sum = 0;
+    }
+  }
+}
+
 template <int kColumns>
 void launch_passes(const Context& context, const SelectParams& params, int first_item, int items) {
   const gpu::LaunchShape shape{gpu::grid_size(int64_t{items} * params.plan.splits), kThreads,
                                sizeof(Storage<kColumns>)};
   with_half_type(params.dtype, [&](auto type) {
     gpu::launch(context, score_keys<type.value, kColumns, SumPass>, shape, params, first_item);
-    gpu::launch(context, score_keys<type.value, kColumns, ScorePass>, shape, params, first_item);
+    if (params.plan.kept_pairs == 0) {
+      return gpu::launch(context, score_keys<type.value, kColumns, ScorePass>, shape, params,
+                         first_item);
+    }
+    const dim3 grid(shape.grid.x, ceil_div(params.plan.split_keys, kThreads));
+    gpu::launch_chained(context, true, score_kept_logits, {grid, kThreads}, params, first_item);
   });
 }
 
@@ -343,7 +308,7 @@ void run_cuda(const Context& context, const SelectParams& params) {
   const int all_items = params.plan.slots * params.shape.kv_heads;
   for (int first = 0; first < all_items;) {
     const int items = lesser(params.plan.chunk_items, all_items - first);
-    if (params.plan.splits > 0) {
+    if (params.plan.splits > 0 && !try_hopper_passes(context, params, first, items)) {
       (params.shape.head_dim <= 64 ? launch_passes<64> : launch_passes<128>)(context, params, first,
                                                                              items);
     }

@@ -5,9 +5,9 @@
 namespace skiptile::video {
 
 ProfileSize::ProfileSize(const Tensor& q, const Layout& layout, int64_t wanted_samples) {
-  // Enough blocks to fill a GPU several times, but partials no larger than the keys they sum.
+  // Enough blocks to fill a GPU several times, but partials far smaller than the keys they sum.
   constexpr int64_t kWantedBlocks = 1024;
-  constexpr int64_t kKeysPerSample = 8;
+  constexpr int64_t kKeysPerSample = 32;
   const int64_t video_tokens = layout.frames * layout.frame_tokens;
   const int64_t heads = q.size(0) * q.size(2);
   samples = static_cast<int>(std::min(wanted_samples, video_tokens));

@@ -1,0 +1,43 @@
+// On Hopper a kernel can start before the one ahead of it in the stream has ended. That hides the
+// launch and the first reads of a chain of short kernels.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace skiptile::gpu {
+
+// Lets the next kernel start, if it was launched early.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the kernel ahead has ended. Some block of a kernel launched early must always call
+// this, and each before it touches memory that the chain writes.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// As launch(), but early where `early` allows it. The kernel ahead must be one of the same call's,
+// because an early kernel reads the call's inputs at once.
+template <class... Parameters>
+void launch_chained(const Context& context, bool early, void (*kernel)(Parameters...),
+                    const LaunchShape& shape,
+                    const std::type_identity_t<Parameters>&... arguments) {
+  // Code that the driver compiles from older PTX would lack the wait.
+  bool has_wait = false;
+  for (const int architecture : {__CUDA_ARCH_LIST__}) has_wait |= architecture == 900;
+  if (!early || !has_wait || !use_hopper(context.device))
+    return launch(context, kernel, shape, arguments...);
+  allow_shared_bytes(context, kernel, shape.shared_bytes);
+  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{shape.grid,         shape.block, shape.shared_bytes,
+                                  stream_of(context), &attribute,  1};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace skiptile::gpu

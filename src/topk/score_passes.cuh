@@ -1,0 +1,141 @@
+// What the kernels that score compressed keys share. In the second pass, keys take the rows of the
+// product and (token, head) pairs its columns, ordered so that a thread holds whole groups of heads
+// and sums them without shuffles.
+#pragma once
+
+#include "attention/tile_io.cuh"
+#include "topk/select.h"
+
+namespace skiptile::topk {
+
+using engine::fast_exp2;
+using engine::lane_index;
+
+inline constexpr int kSlots = 16;  // a thread's columns: pairs 16 * (lane % 4) and on, of each 64
+
+// Value 4j + 2h + e of a product is slot 2j + e, for key lane / 4 + 8h.
+using Logits = float[2 * kSlots];
+__device__ constexpr int value_of(int slot, int half) { return slot / 2 * 4 + 2 * half + slot % 2; }
+
+// The pair that takes a column of the product.
+__device__ constexpr int pair_in_column(int column) {
+  return column / 64 * 64 + column % 8 / 2 * kSlots + column % 64 / 8 * 2 + column % 2;
+}
+
+// A block's item and split of the keys.
+struct Place {
+  QueryTile tile;
+  int kv_head;
+  int split;
+  float* partial_sums;  // [splits, columns]
+  float* scores;        // [tile_rows, pitch]
+
+  // `index` counts (item of the chunk, split).
+  __device__ static Place of(const SelectParams& params, int first_item, int index) {
+    const SelectPlan& plan = params.plan;
+    const int in_chunk = index / plan.splits;
+    const int item = first_item + in_chunk;
+    float* scratch = params.scratch + in_chunk * plan.item_floats;
+    return {params.tile(item % plan.slots, plan.tile_rows), item / plan.slots, index % plan.splits,
+            scratch, scratch + plan.splits * plan.columns()};
+  }
+
+  __device__ Choice last(const SelectParams& params) const {
+    return {params.rules, tile.last_position()};
+  }
+
+  // The compressed keys that a pass must take here; perhaps none.
+  __device__ engine::Interval keys(const SelectParams& params, bool second_pass) const {
+    const Choice choice = last(params);
+    if (tile.rows == 0 || !choice.needs_scores()) return {};
+    const int begin = split * params.plan.split_keys;
+    return {begin, lesser(begin + params.plan.split_keys,
+                          second_pass ? choice.pooled_keys(params.rules) : choice.visible)};
+  }
+
+  __device__ RowPlace query_row(const SelectParams& params, int pair) const {
+    const int token = pair >> params.plan.group_shift;
+    const int head = pair - (token << params.plan.group_shift);
+    return {params.query_offset(params.q, tile, token, kv_head * params.group + head),
+            token < tile.rows && head < params.group};
+  }
+};
+
+// The second pass, for one thread's slots. It hides nothing, because no one reads a score that the
+// query cannot see.
+struct Shares {
+  float origins[kSlots];
+  int first_pair;
+
+  __device__ Shares(const float* log2_sums, int first_pair) : first_pair(first_pair) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) origins[slot] = log2_sums[first_pair + slot];
+  }
+
+  __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
+                                       int first_key, const float* logits) const {
+    const int shift = params.plan.group_shift;
+    const int first_token = first_pair >> shift;
+    float* scores = place.scores + first_token * params.plan.pitch + first_key + lane_index() / 4;
+    float shares[2][kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        shares[half][slot] =
+            fast_exp2(fmaf(logits[value_of(slot, half)], params.log2_scale, -origins[slot]));
+      }
+    }
+    const int tokens = place.tile.rows - first_token;
+    if (shift >= 4) return store<kSlots>(shares, scores, 0, tokens, shift - 4);
+    if (shift == 3) return store<8>(shares, scores, params.plan.pitch, tokens, 0);
+    if (shift == 2) return store<4>(shares, scores, params.plan.pitch, tokens, 0);
+    if (shift == 1) return store<2>(shares, scores, params.plan.pitch, tokens, 0);
+    store<1>(shares, scores, params.plan.pitch, tokens, 0);
+  }
+
+  // A token has kHeads slots in each of 2^lane_shift lanes.
+  template <int kHeads>
+  __device__ __forceinline__ static void store(const float (&shares)[2][kSlots], float* scores,
+                                               int pitch, int tokens, int lane_shift) {
+#pragma unroll
+    for (int token = 0; token < kSlots / kHeads; ++token) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float sum = shares[half][token * kHeads];
+#pragma unroll
+        for (int head = 1; head < kHeads; ++head) sum += shares[half][token * kHeads + head];
+        if (lane_shift >= 1) sum += __shfl_xor_sync(gpu::kAllLanes, sum, 1);
+        if (lane_shift >= 2) sum += __shfl_xor_sync(gpu::kAllLanes, sum, 2);
+        if (token < tokens && lane_index() % (1 << lane_shift) == 0)
+          scores[token * pitch + 8 * half] = sum;
+      }
+    }
+  }
+};
+
+// Merges the first pass's splits. A head that only pads its group gets +inf, and so no share.
+__device__ __forceinline__ void merge_sums(const SelectParams& params, const Place& place,
+                                           float* log2_sums) {
+  const SelectPlan& plan = params.plan;
+  const int splits = ceil_div(place.last(params).visible, plan.split_keys);
+  for (int column = threadIdx.x; column < plan.columns(); column += blockDim.x) {
+    const float* sums = place.partial_sums + column;
+    float largest = -1e38F;
+#pragma unroll 16
+    for (int split = 0; split < splits; ++split)
+      largest = fmaxf(largest, sums[split * plan.columns()]);
+    float total = 0;
+#pragma unroll 16
+    for (int split = 0; split < splits; ++split)
+      total += fast_exp2(sums[split * plan.columns()] - largest);
+    const bool is_head = column % (1 << plan.group_shift) < params.group;
+    log2_sums[column] = is_head ? largest + __log2f(total) : kInfinity;
+  }
+}
+
+// Both passes with wgmma and TMA. Returns false, having done nothing, where they cannot serve.
+bool try_hopper_passes(const Context& context, const SelectParams& params, int first_item,
+                       int items);
+
+}  // namespace skiptile::topk
