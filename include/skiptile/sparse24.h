@@ -29,4 +29,33 @@ void mask(const Context& context, const Tensor& weight, const Tensor& meta);
 void add_product(const Context& context, const Tensor& d, const Tensor& values, const Tensor& meta,
                  const Tensor& b);
 
+// A weight [N, K] in the layout that linear() reads on one device. The layout may change with any
+// release, so store the portable form.
+struct PackedWeight {
+  Tensor data;  // contiguous, aligned to 16 bytes, of the weight's dtype and of packed_shape()
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+std::array<int64_t, 3> packed_shape(int64_t rows, int64_t columns, DType dtype, Device device);
+
+// Fills `data`. Synchronises, to throw for the first bad nibble.
+void pack(const Context& context, const Tensor& values, const Tensor& meta, const Tensor& data);
+
+void unpack(const Context& context, const PackedWeight& weight, const Tensor& values,
+            const Tensor& meta);
+
+struct LinearOptions {
+  std::optional<Tensor> bias;     // [N], of any float dtype
+  std::optional<Tensor> scale;    // for fp8: fp32 [N]
+  std::optional<Tensor> x_scale;  // for fp8: fp32, shaped as x without its last dimension
+};
+
+// On a GPU, zero if x's rows are aligned runs of 16 bytes.
+size_t linear_workspace_bytes(const Tensor& x);
+
+// out [..., N], of any float dtype, is x [..., K] times the weight transposed.
+void linear(const Context& context, const Tensor& x, const PackedWeight& weight, const Tensor& out,
+            Workspace workspace = {}, const LinearOptions& options = {});
+
 }  // namespace skiptile::sparse24

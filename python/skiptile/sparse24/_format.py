@@ -1,12 +1,10 @@
-"""2:4 sparse weights: at most two non-zeros in each aligned group of four. See docs/sparse24.md.
+"""Pruning and the portable format.
 
 A matrix is [N, K], or [L, N, K] for a batch, and K is a multiple of 4.
 """
 
-from ._arrays import AnyArray, Array, empty, shape_of
-from ._dispatch import define
-
-__all__ = ["add_product_", "compress", "decompress", "mask_", "prune"]
+from .._arrays import AnyArray, Array, empty, shape_of
+from .._dispatch import define
 
 _prune = define(
     "sparse24.prune", "sparse24_prune(Tensor weight, Tensor? scores, Tensor(a!) out) -> ()"
