@@ -1,6 +1,7 @@
 """The `skiptile` command. It exits with 0, 1 if an operation failed, or 2 if it could not start."""
 
 import argparse
+import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,25 @@ def _bench(options: argparse.Namespace) -> int:
 
     return bench.run(
         options.device, options.only, options.skip_baseline, options.json, options.tensors
+    )
+
+
+def _prune(options: argparse.Namespace) -> int:
+    if not HAS_TORCH or importlib.util.find_spec("transformers") is None:
+        raise UsageError(
+            "needs PyTorch and transformers; install them with `pip install torch transformers`"
+        )
+    from . import prune
+
+    return prune.run(
+        options.model,
+        options.output,
+        method=options.method or ("wanda" if options.calibration else "magnitude"),
+        calibration_file=options.calibration,
+        eval_file=options.eval,
+        window=options.window,
+        skip=options.skip,
+        requested_device=options.device,
     )
 
 
@@ -95,6 +115,45 @@ def _parser() -> argparse.ArgumentParser:
         help="write every measurement to FILE, or to standard output in place of the table",
     )
     command.set_defaults(run=_bench)
+
+    command = commands.add_parser(
+        "prune", parents=[on_device], help="write a language model's weights as a 2:4 checkpoint"
+    )
+    command.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
+    command.add_argument("output", type=Path, metavar="OUT", help="the safetensors file to write")
+    command.add_argument(
+        "--method",
+        choices=("magnitude", "wanda", "none"),
+        help="none is for weights that are already 2:4; "
+        "default: wanda with --calibration, and magnitude without",
+    )
+    command.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="TEXT_FILE",
+        help="the text on which wanda measures each layer's inputs",
+    )
+    command.add_argument(
+        "--eval",
+        type=Path,
+        metavar="TEXT_FILE",
+        help="print the perplexity on this text, before and after",
+    )
+    command.add_argument(
+        "--window",
+        type=int,
+        metavar="TOKENS",
+        help="how much of a text the model reads at once; default: 2048, or the model's limit",
+    )
+    command.add_argument(
+        "--skip",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="keep dense the layers whose name matches a pattern, such as '*.down_proj'",
+    )
+    command.set_defaults(run=_prune)
     return parser
 
 

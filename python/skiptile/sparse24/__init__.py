@@ -19,7 +19,12 @@ __all__ = [
 ]
 
 # These need PyTorch, which is optional, so they load on first use.
-_LAZY_MODULES = {"SparseLinear": "._module", "convert": "._module", "load": "._checkpoint"}
+_LAZY_MODULES = {
+    "Report": "._convert",
+    "SparseLinear": "._module",
+    "convert": "._convert",
+    "load": "._checkpoint",
+}
 
 
 def __getattr__(name: str) -> Any:
