@@ -15,6 +15,9 @@ constexpr int kBandRows = CpuLayout::kRows;
 constexpr int kBandVectors = kBandRows / kLanes;
 constexpr int kChunkColumns = 4 * CpuLayout::kGroups;
 constexpr int kMaxTokens = 8;  // whose sums stay in registers
+// A row is summed in spans, because one long chain of fp32 additions would lose too many digits.
+constexpr int kSpanChunks = 16;
+constexpr int kPrefetchBytes = 2048;
 
 // Lane l is four[the two low bits of columns[l]].
 SKIPTILE_HD Floats pick(const float* four, Words columns) {
@@ -48,27 +51,27 @@ SKIPTILE_HD cpu::Two<Floats> load_kept(const std::byte* address) {
   }
 }
 
-// Multiplies kVectors vectors of a band's rows by kTokens rows of x, which lie as
-// [chunk, token, column].
+// Adds to `totals` the products of kVectors vectors of rows in `chunks` chunks with kTokens rows of
+// x, which lie as [chunk, token, column].
 template <DType kType, int kTokens, int kVectors>
-void multiply(const LinearParams& params, int band, int first_row, int first_token,
-              const float* x) {
+SKIPTILE_HD void add_span(const std::byte* chunk, int chunks, int first_row, const float* x,
+                          Floats (&totals)[kTokens][kVectors]) {
   constexpr CpuLayout kLayout{kType == DType::kFloat32 ? 4 : kType == DType::kFloat8E4M3 ? 1 : 2};
+  constexpr int kGroupBytes = kLayout.pair(0, 1) - kLayout.pair(0, 0);
   // With few tokens, each of a pair's two has a sum of its own, or latency would bound the loop.
   constexpr int kChains = kTokens * kVectors <= 4 ? 2 : 1;
   Floats sums[kVectors][kTokens][kChains] = {};
-  const std::byte* chunk = params.weight.chunk(band, 0);
-  for (int index = 0; index < params.weight.chunks; ++index) {
+  for (int index = 0; index < chunks; ++index) {
     Words nibbles[kVectors];
     for (int vector = 0; vector < kVectors; ++vector) {
       nibbles[vector] = cpu::load<Words>(chunk + kLayout.nibbles(first_row + vector * kLanes, 0));
     }
 #pragma GCC unroll 1
     for (int64_t group = 0; group < CpuLayout::kGroups; ++group) {
-      const std::byte* pairs = chunk + kLayout.pair(first_row, static_cast<int>(group));
-      __builtin_prefetch(pairs + 2048);
+      const std::byte* pairs = chunk + kLayout.pair(first_row, 0) + group * kGroupBytes;
+      __builtin_prefetch(pairs + kPrefetchBytes);
 #pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector) {
+      for (int64_t vector = 0; vector < kVectors; ++vector) {
         const auto [low, high] =
             load_kept<kType>(pairs + 2 * vector * kLanes * kLayout.element_bytes);
 #pragma GCC unroll 8
@@ -83,21 +86,33 @@ void multiply(const LinearParams& params, int band, int first_row, int first_tok
     chunk += kLayout.bytes();
     x += int64_t{kTokens} * kChunkColumns;
   }
-
-  float totals[kTokens][kVectors * kLanes];
+#pragma GCC unroll 4
   for (int vector = 0; vector < kVectors; ++vector) {
+#pragma GCC unroll 8
     for (int token = 0; token < kTokens; ++token) {
       const Floats* chains = sums[vector][token];
-      cpu::store(totals[token] + int64_t{vector} * kLanes,
-                 kChains == 1 ? chains[0] : chains[0] + chains[kChains - 1]);
+      totals[token][vector] += kChains == 1 ? chains[0] : chains[0] + chains[kChains - 1];
     }
+  }
+}
+
+// The results of kVectors vectors of a band's rows for kTokens tokens.
+template <DType kType, int kTokens, int kVectors>
+void multiply(const LinearParams& params, int band, int first_row, int first_token,
+              const float* x) {
+  const PackedMatrix& weight = params.weight;
+  Floats totals[kTokens][kVectors] = {};
+  for (int first = 0; first < weight.chunks; first += kSpanChunks) {
+    add_span<kType>(weight.chunk(band, first), lesser(kSpanChunks, weight.chunks - first),
+                    first_row, x + int64_t{first} * kTokens * kChunkColumns, totals);
   }
   for (int lane = 0; lane < kVectors * kLanes; ++lane) {
     const int row = band * kBandRows + first_row + lane;
     const RowTerms terms = params.row_terms(row);
     for (int token = 0; token < kTokens; ++token) {
-      const float scale = params.token_scale(first_token + token);
-      params.store(first_token + token, row, terms.apply(totals[token][lane], scale));
+      const float sum = totals[token][lane / kLanes][lane % kLanes];
+      params.store(first_token + token, row,
+                   terms.apply(sum, params.token_scale(first_token + token)));
     }
   }
 }
