@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-pytest.register_assert_rewrite("helpers", "attention_helpers", "topk_helpers")
+pytest.register_assert_rewrite("helpers", "attention_helpers", "linear_helpers", "topk_helpers")
 
 from helpers import BACK_ENDS  # noqa: E402
 
@@ -41,7 +41,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on every back end, unless it names its own."""
     chosen = any(
-        mark.args[0] == "device" for mark in metafunc.definition.iter_markers("parametrize")
+        mark.args[0] == "device" or mark.args[0][0] == "device"
+        for mark in metafunc.definition.iter_markers("parametrize")
     )
     if "device" in metafunc.fixturenames and not chosen:
         metafunc.parametrize("device", BACK_ENDS, indirect=True)

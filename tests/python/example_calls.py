@@ -182,6 +182,34 @@ def make_product(size, dtype):
     return {"d": d, **make_compressed(size, dtype), "b": b}
 
 
+def make_linear(size, dtype):
+    """Always fp16, which every back end multiplies."""
+    return {
+        "x": integers((size, 5, 96), np.float16, -2, 3),
+        "weight": sparse_weight(1, np.float16)[0],
+        "bias": integers(5, np.float16),
+    }
+
+
+def pack_multiply_unpack(x, weight, bias):
+    packed = sparse24.pack(weight)
+    return sparse24.linear(x, packed, bias), *sparse24.unpack(packed)
+
+
+# Three operations in one, because a packed weight has no form that every device shares. So only
+# the tests of tracing use it, and test_linear*.py and test_pack.py hold these to the other rules.
+PACKED_EXAMPLE = Example(
+    "packed_linear",
+    "sparse24.linear",
+    make_linear,
+    pack_multiply_unpack,
+    lambda x, weight, bias: (
+        reference.sparse24.linear(x, weight, bias),
+        *reference.sparse24.compress(weight),
+    ),
+    synchronises=True,
+)
+
 EXAMPLES = [
     Example(
         "apply",

@@ -7,8 +7,8 @@ from helpers import assert_same_bits, random_bits, to_numpy, to_torch
 import skiptile.compat  # noqa: F401  (registers the drop-ins' operations)
 
 
-def each_example(where=lambda example: True):
-    chosen = [example for example in EXAMPLES if where(example)]
+def each_example(where=lambda example: True, *, also=()):
+    chosen = [example for example in (*EXAMPLES, *also) if where(example)]
     return pytest.mark.parametrize("example", chosen, ids=lambda example: example.name)
 
 

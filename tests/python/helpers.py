@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 CPU_BACK_ENDS = ["cpu-baseline", "cpu-avx2", "cpu-avx512"]
 BACK_ENDS = [*CPU_BACK_ENDS, "cuda"]
-GPU_BACK_ENDS = ["cuda", "cuda-sm80"]  # only attention has a second GPU kernel to force
+GPU_BACK_ENDS = ["cuda", "cuda-sm80"]  # for the operations with a second GPU kernel to force
 
 
 def on(*back_ends):

@@ -101,9 +101,9 @@ import sys
 sys.modules["torch"] = None  # makes importing it fail
 
 import numpy as np
-from example_calls import EXAMPLES, assert_matches
+from example_calls import EXAMPLES, PACKED_EXAMPLE, assert_matches
 
-for example in EXAMPLES:
+for example in (*EXAMPLES, PACKED_EXAMPLE):
     if not example.is_drop_in:
         arrays = example.arrays()
         expected = example.expected(arrays)

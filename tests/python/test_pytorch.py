@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from example_calls import EXAMPLES
+from example_calls import EXAMPLES, PACKED_EXAMPLE
 from example_helpers import (
     assert_results,
     assert_unchanged,
@@ -14,6 +14,9 @@ from example_helpers import (
 from helpers import on, on_each_device, raises
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+
+ALL_EXAMPLES = [*EXAMPLES, PACKED_EXAMPLE]
+every_example = each_example(also=[PACKED_EXAMPLE])
 
 
 @on_each_device
@@ -39,7 +42,7 @@ def test_an_argument_that_needs_a_gradient_is_refused(device, example):
 
 
 @on_each_device
-@each_example()
+@every_example
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_parameters_work_with_gradients_off(device, example, mode):
     arrays = example.arrays()
@@ -52,7 +55,7 @@ def test_parameters_work_with_gradients_off(device, example, mode):
 
 
 @on_each_device
-@each_example()
+@every_example
 def test_inference_tensors(device, example):
     arrays = example.arrays()
     with torch.inference_mode():
@@ -78,7 +81,7 @@ class Wrapper(torch.Tensor):
 
 
 @on_each_device
-@each_example()
+@every_example
 def test_a_tensor_subclass_in_any_place(device, example):
     arrays = example.arrays()
     for name in arrays:
@@ -107,14 +110,16 @@ def dispatched_calls(example, device):
 
 
 def test_the_examples_reach_every_registered_operation():
-    reached = {call[0].name() for example in EXAMPLES for call in dispatched_calls(example, "cpu")}
+    reached = {
+        call[0].name() for example in ALL_EXAMPLES for call in dispatched_calls(example, "cpu")
+    }
     names = torch._C._dispatch_get_all_op_names()
     assert reached == {name for name in names if name.startswith("skiptile::")}
 
 
 @pytest.mark.compile
 @on_each_device
-@each_example()
+@every_example
 def test_opcheck(device, example):
     calls = dispatched_calls(example, device)
     assert calls
@@ -130,7 +135,7 @@ def fresh_compiler():
 @pytest.mark.compile
 @pytest.mark.usefixtures("fresh_compiler")
 @on_each_device
-@each_example()
+@every_example
 def test_compiles_to_one_graph(device, example):
     compiled = torch.compile(example.run, fullgraph=True, backend="aot_eager")
     for arrays in (example.arrays(), example.arrays()):
@@ -140,7 +145,7 @@ def test_compiles_to_one_graph(device, example):
 @pytest.mark.compile
 @pytest.mark.usefixtures("fresh_compiler")
 @on("cpu")  # tracing is the same on every device
-@each_example()
+@every_example
 def test_one_graph_serves_every_size(device, example):
     compiled = torch.compile(example.run, fullgraph=True, backend="aot_eager")
     # The second size makes the graph dynamic. No other dimension has these sizes.
@@ -155,13 +160,13 @@ def test_one_graph_serves_every_size(device, example):
 @on_each_device
 def test_inductor_compiles_everything_together(device):
     def run_all(all_arguments):
-        return [example.run(all_arguments[example.name]) for example in EXAMPLES]
+        return [example.run(all_arguments[example.name]) for example in ALL_EXAMPLES]
 
-    arrays = {example.name: example.arrays() for example in EXAMPLES}
+    arrays = {example.name: example.arrays() for example in ALL_EXAMPLES}
     all_arguments = {name: tensors(arrays[name], device) for name in arrays}
     # Starting a pool of compiler processes takes longer than this graph does.
     compiled = torch.compile(run_all, fullgraph=True, options={"compile_threads": 1})
-    for example, results in zip(EXAMPLES, compiled(all_arguments), strict=True):
+    for example, results in zip(ALL_EXAMPLES, compiled(all_arguments), strict=True):
         assert_results(results, example.expected(arrays[example.name]))
 
 

@@ -87,3 +87,22 @@ def product(values: ArrayLike, meta: ArrayLike, b: ArrayLike) -> NDArray[np.floa
     dense = decompress(np.asarray(values, np.float64), meta)
     result: NDArray[np.float64] = dense @ np.asarray(b, np.float64).swapaxes(-1, -2)
     return result
+
+
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    x_scale: ArrayLike | None = None,
+) -> NDArray[np.float64]:
+    """x [..., K] times the dense weight [N, K] transposed, scaled by token and row, plus bias."""
+    result: NDArray[np.float64] = np.asarray(x, np.float64) @ np.asarray(weight, np.float64).T
+    if x_scale is not None:
+        result *= np.asarray(x_scale, np.float64)[..., None]
+    if scale is not None:
+        result *= np.asarray(scale, np.float64)
+    if bias is not None:
+        result += np.asarray(bias, np.float64)
+    return result
