@@ -29,6 +29,11 @@ OPERATIONS = [
     if name.islower()
 ]
 NO_KERNEL = {"rope.axis_map", "video.half_width"}
+# Only `pack` makes a packed weight, and the demo reads one back with `unpack`.
+ALSO_SPOILS = {
+    "sparse24.pack": {"sparse24.unpack", "sparse24.linear"},
+    "sparse24.unpack": {"sparse24.pack"},
+}
 
 
 def small_tensors():
@@ -127,12 +132,16 @@ def test_demo_fails_when_one_element_is_wrong(operation, tensors_path, monkeypat
         result = correct(*arguments, **keywords)
         written = arguments[0] if name.endswith("_") else result
         written = written[-1] if isinstance(written, tuple) else written
-        written[(-1,) * written.ndim] = 77
+        if isinstance(written, sparse24.Packed):
+            written.data[0, 0, 100] = 77  # a kept value in every layout, where the last is padding
+        else:
+            written[(-1,) * written.ndim] = 77
         return result
 
     monkeypatch.setattr(f"skiptile.{operation}", wrong)
     assert main(["demo", "--tensors", str(tensors_path)]) == 1
-    assert operations_marked("FAILED", capsys.readouterr().out) == {operation}
+    failed = operations_marked("FAILED", capsys.readouterr().out)
+    assert failed == {operation, *ALSO_SPOILS.get(operation, ())}
 
 
 def test_demo_notices_swapped_position_axes(tensors_path, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """Chooses the device that a command runs on, and names it."""
 
 import contextlib
+import os
 import platform
 from pathlib import Path
 
@@ -34,6 +35,14 @@ def choose(requested: str | None) -> str:
     if problem and requested == "cuda":
         raise UsageError(f"cannot use --device cuda: {problem}")
     return "cpu" if problem else "cuda"
+
+
+def multiplies_fp8(device: str) -> bool:
+    """Whether the commands can run `sparse24.linear` in fp8, which NumPy lacks."""
+    if not HAS_TORCH or device == "cpu":
+        return HAS_TORCH
+    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    return hopper and os.environ.get("SKIPTILE_GPU_ISA") != "sm80"
 
 
 def cpu_name() -> str:

@@ -13,12 +13,31 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from .. import devices
 from ..demo.inputs import Inputs
 from ..errors import UsageError
-from . import attention, report, rope, sparse24, topk, topk_attention, video, video_attention
+from . import (
+    attention,
+    report,
+    rope,
+    sparse24,
+    sparse24_linear,
+    topk,
+    topk_attention,
+    video,
+    video_attention,
+)
 from .case import Case, matches
 from .measure import Result, measure
 from .timing import Timer
 
-_FAMILIES = (rope, attention, video, video_attention, topk, topk_attention, sparse24)
+_FAMILIES = (
+    rope,
+    attention,
+    video,
+    video_attention,
+    topk,
+    topk_attention,
+    sparse24,
+    sparse24_linear,
+)
 
 
 def _select(device: str, patterns: Sequence[str], tensor_file: Path | None = None) -> list[Case]:

@@ -15,7 +15,12 @@ class Method(enum.Enum):
     REPEATED = enum.auto()
     PER_CALL = enum.auto()  # so small that the caller waits for the host, not for the kernel
     ALTERNATING = enum.auto()  # so long that the clock throttles, and the order would matter
+    ROTATED = enum.auto()  # likewise, and its calls rotate through more data than the cache holds
     KERNELS_ONLY = enum.auto()  # without the wait of a call that synchronises
+
+    @property
+    def takes_turns(self) -> bool:
+        return self in (Method.ALTERNATING, Method.ROTATED)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -43,6 +48,7 @@ class Case:
     variant: str
     build: Callable[[], Workload]
     method: Method = Method.REPEATED
+    group: str = ""  # the cases of a group also get a geometric mean
 
     @property
     def name(self) -> str:

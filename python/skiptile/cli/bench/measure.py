@@ -80,10 +80,11 @@ def _attempt(timed: Callable[..., float | None], *arguments: object) -> Timing:
         return Timing(error=summarize(error))
 
 
-def _time_in_turns(calls: Mapping[str, Call], timer: Timer) -> dict[str, Timing]:
+def _time_in_turns(calls: Mapping[str, Call], timer: Timer, method: Method) -> dict[str, Timing]:
     timings = {name: _attempt(timer.warm_up, call) for name, call in calls.items()}
     working = {name: call for name, call in calls.items() if not timings[name].error}
-    return timings | {name: Timing(seconds) for name, seconds in timer.alternate(working).items()}
+    medians = timer.alternate(working, method)
+    return timings | {name: Timing(seconds) for name, seconds in medians.items()}
 
 
 def _measure(case: Case, timer: Timer, skipped_baselines: Sequence[str]) -> Result:
@@ -93,10 +94,10 @@ def _measure(case: Case, timer: Timer, skipped_baselines: Sequence[str]) -> Resu
         for name, call in workload.baselines.items()
         if not any(matches(name, pattern) for pattern in skipped_baselines)
     }
-    # Only skiptile's call has a wait to leave out.
-    rival_method = Method.REPEATED if case.method is Method.KERNELS_ONLY else case.method
-    if case.method is Method.ALTERNATING:
-        timings = _time_in_turns({"skiptile": workload.run, **baselines}, timer)
+    # Only skiptile's call has a wait to leave out, and the copy does not rotate.
+    rival_method = Method.PER_CALL if case.method is Method.PER_CALL else Method.REPEATED
+    if case.method.takes_turns:
+        timings = _time_in_turns({"skiptile": workload.run, **baselines}, timer, case.method)
         own = timings.pop("skiptile")
     else:
         own = _attempt(timer.seconds, workload.run, case.method)

@@ -1,7 +1,8 @@
 """The benchmark's results, as a table and as JSON."""
 
 import json
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 import torch
@@ -14,7 +15,7 @@ from . import timing
 from .case import Method
 from .measure import Result
 
-_MARKS = {Method.PER_CALL: "*", Method.KERNELS_ONLY: "+"}
+_MARKS = {Method.PER_CALL: "*", Method.KERNELS_ONLY: "+", Method.ROTATED: "^"}
 _FIGURES = "Time", "Rate", "vs copy", "vs PyTorch"
 _FULL_WIDTH = 130  # columns that the full table needs to stay readable
 
@@ -39,6 +40,10 @@ def _ratio_text(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
 
 
+def _named_ratios(ratios: Mapping[str, float]) -> list[Text]:
+    return [Text(f"{_ratio_text(ratio)} {name}") for name, ratio in ratios.items()]
+
+
 def _failures(result: Result) -> list[Text]:
     timings = {"skiptile": result.skiptile, "copy": result.copy, **result.baselines}
     return [
@@ -49,11 +54,8 @@ def _failures(result: Result) -> list[Text]:
 
 
 def _each_ratio(result: Result) -> list[Text]:
-    """Attention's baselines do different work, so the fastest alone would not tell the story."""
-    if result.case.method is not Method.ALTERNATING:
-        return []
-    ratios = result.speed_over_baselines
-    return [Text(f"{_ratio_text(ratio)} {name}") for name, ratio in ratios.items()]
+    """These cases' baselines do different work, so the fastest alone would not tell the story."""
+    return _named_ratios(result.speed_over_baselines) if result.case.method.takes_turns else []
 
 
 def _figures(result: Result) -> list[str]:
@@ -78,6 +80,29 @@ def _narrow_table(results: Sequence[Result]) -> Table:
     return table
 
 
+def _groups(results: Sequence[Result]) -> dict[str, list[Result]]:
+    names = dict.fromkeys(result.case.group for result in results if result.case.group)
+    return {name: [result for result in results if result.case.group == name] for name in names}
+
+
+def _geometric_means(group: Sequence[Result]) -> dict[str, float]:
+    """A baseline with a failure gets none, since a mean of fewer cases would not compare."""
+    ratios = [result.speed_over_baselines for result in group]
+    return {
+        name: statistics.geometric_mean(each[name] for each in ratios)
+        for name in ratios[0]
+        if all(name in each for each in ratios)
+    }
+
+
+def _means_table(groups: Mapping[str, Sequence[Result]]) -> Table:
+    table = terminal.table("Group", "Cases", "Geometric mean", numeric=["Cases"])
+    for name, group in groups.items():
+        means = _named_ratios(_geometric_means(group))
+        table.add_row(name, str(len(group)), Text("; ").join(means) or "-")
+    return table
+
+
 def print_table(results: Sequence[Result], device: str) -> None:
     console = terminal.console()
     table = _full_table(results) if console.width >= _FULL_WIDTH else _narrow_table(results)
@@ -85,6 +110,8 @@ def print_table(results: Sequence[Result], device: str) -> None:
         f"skiptile {__version__} on {devices.describe(device)}, PyTorch {torch.__version__}"
     )
     console.print(table)
+    if groups := _groups(results):
+        console.print(_means_table(groups))
     console.print(f"Times are medians ({timing.describe(device, Method.REPEATED)}).")
     for method, mark in _MARKS.items():
         if any(result.case.method is method for result in results):
@@ -121,5 +148,9 @@ def to_json(results: Sequence[Result], device: str) -> str:
         "device": device,
         "device_name": devices.describe(device),
         "cases": [_record(result, device) for result in results],
+        "geometric_means": [
+            {"group": name, "cases": len(group), "vs_baselines": _geometric_means(group)}
+            for name, group in _groups(results).items()
+        ],
     }
     return json.dumps(document, indent=2)

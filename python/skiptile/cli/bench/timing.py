@@ -15,7 +15,7 @@ _MAX_REPEATS = 100
 _CALLS_IN_A_BATCH = 100
 _MIN_FLUSH_BYTES = 256 * 2**20
 _HEAD_START_FLUSHES = 8
-_ALTERNATING_SECONDS = 1.0
+_SECONDS_IN_TURNS = {Method.ALTERNATING: 1.0, Method.ROTATED: 0.2}
 _ROUNDS = 3
 _PROFILED_REPEATS = 20
 
@@ -25,6 +25,9 @@ def describe(device: str, method: Method) -> str:
         return "kernel's own duration, from the profiler, with L2 flushed before each repeat"
     if method is Method.PER_CALL:
         return f"wall time of a call from Python, in batches of {_CALLS_IN_A_BATCH}"
+    if method is Method.ROTATED:
+        clock = "CUDA events around a graph" if device == "cuda" else "wall clock"
+        return f"mean of calls that rotate through weights ({clock}), in turns with the baselines"
     clock = "CUDA events, L2 flushed before each repeat" if device == "cuda" else "wall clock"
     return f"{clock}, taking turns with the baselines" if method is Method.ALTERNATING else clock
 
@@ -61,24 +64,25 @@ class Timer:
             return _median_within_budget(
                 lambda repeats: [self._wall_time(call, _CALLS_IN_A_BATCH) for _ in range(repeats)]
             )
-        return _median_within_budget(lambda repeats: self._times(call, repeats))
+        return _median_within_budget(lambda repeats: self._times(call, repeats, method))
 
-    def alternate(self, calls: Mapping[str, Call]) -> dict[str, float]:
+    def alternate(self, calls: Mapping[str, Call], method: Method) -> dict[str, float]:
         """The median times of warm calls that take turns, so that all meet the same throttling."""
         times: dict[str, list[float]] = {name: [] for name in calls}
-        turn_seconds = _ALTERNATING_SECONDS / (_ROUNDS * max(len(calls), 1))
+        turn_seconds = _SECONDS_IN_TURNS[method] / (_ROUNDS * max(len(calls), 1))
         for _ in range(_ROUNDS):
             for name, call in calls.items():
-                turn = self._times(call, 1)
+                turn = self._times(call, 1, method)
                 repeats = min(int(turn_seconds / turn[0]), _MAX_REPEATS)
                 if repeats > 1:
-                    turn += self._times(call, repeats - 1)
+                    turn += self._times(call, repeats - 1, method)
                 times[name] += turn
         return {name: statistics.median(seconds) for name, seconds in times.items()}
 
-    def _times(self, call: Call, repeats: int) -> list[float]:
+    def _times(self, call: Call, repeats: int, method: Method) -> list[float]:
         if self.device == "cuda":
-            return self._event_times(call, repeats)
+            # A flush leaves L2 dirty, and writing that back would slow a rotation's first call.
+            return self._event_times(call, repeats, flush=method is not Method.ROTATED)
         return [self._wall_time(call, 1) for _ in range(repeats)]
 
     def _kernel_seconds(self, call: Call) -> float:
@@ -107,13 +111,14 @@ class Timer:
         self._wait()
         return (time.perf_counter() - start) / calls
 
-    def _event_times(self, call: Call, repeats: int) -> list[float]:
+    def _event_times(self, call: Call, repeats: int, *, flush: bool) -> list[float]:
         events = [(_event(), _event()) for _ in range(repeats)]
         # While the GPU is busy with these the host gets ahead, so no event waits for a launch.
         for _ in range(_HEAD_START_FLUSHES):
             self._flush_buffer.zero_()
         for start, end in events:
-            self._flush_buffer.zero_()
+            if flush:
+                self._flush_buffer.zero_()
             start.record()
             call()
             end.record()

@@ -1,7 +1,6 @@
 """Benchmark cases for top-k block attention: prefill, its steps, and paged decode."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -13,7 +12,8 @@ from ..demo.topk_attention import within_limits
 from ..models import MINICPM4, NSA, TopkModel
 from . import attention_baselines as baselines
 from . import data
-from .case import Call, Case, Method, Workload
+from .case import Case, Method, Workload
+from .rotation import in_rotation
 
 _CPU_MODEL = TopkModel("16 blocks", 16, 1, 128, NSA.config)
 _PAGE_SIZE = 64
@@ -130,27 +130,6 @@ class _History:
         return baselines.sdpa(back_end, folded, self.k, self.v).transpose(1, 2)
 
 
-def _in_turn(step: Callable[[_History], Tensor], histories: Sequence[_History]) -> Call:
-    """`step` on each history; on a GPU, as the replay of a graph that the first call captures."""
-
-    def steps() -> list[Tensor]:
-        return [step(history) for history in histories]
-
-    @functools.cache
-    def capture() -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
-        step(histories[0])  # a call that cannot run then fails outside the capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            return graph, steps()
-
-    def replay() -> list[Tensor]:
-        graph, results = capture()
-        graph.replay()
-        return results
-
-    return replay if histories[0].q.is_cuda else steps
-
-
 def decode(device: str, model: TopkModel, sequences: int, tokens: int, caches: int) -> Workload:
     """Like a model's layers, `caches` caches take turns, so that none is read from L2."""
     histories = [_History(device, model, sequences, tokens) for _ in range(caches)]
@@ -161,9 +140,11 @@ def decode(device: str, model: TopkModel, sequences: int, tokens: int, caches: i
     return Workload(
         shape=f"{data.shape_text(*histories[0].k.shape)}, {model.heads} heads",
         output="allocated",
-        run=_in_turn(_History.decode, histories),
+        run=in_rotation(device, _History.decode, histories),
         baselines={
-            f"{back_end} dense, {form}": _in_turn(partial(rival, back_end=back_end), histories)
+            f"{back_end} dense, {form}": in_rotation(
+                device, partial(rival, back_end=back_end), histories
+            )
             for form, rival in rivals.items()
         },
         bytes_moved=compressed.nbytes + chosen_bytes,

@@ -11,12 +11,12 @@ from ... import __version__
 from ... import check as raise_recorded_faults
 from .. import devices, terminal
 from ..errors import summarize
-from . import attention, rope, sparse24, topk, topk_attention, video
+from . import attention, rope, sparse24, sparse24_linear, topk, topk_attention, video
 from .arrays import Arrays
 from .check import MAX_ULP, Check, Verdict
 from .inputs import Inputs
 
-_FAMILIES = (rope, attention, video, topk, topk_attention, sparse24)
+_FAMILIES = (rope, attention, video, topk, topk_attention, sparse24, sparse24_linear)
 
 
 def _verdict(check: Check) -> Verdict:
