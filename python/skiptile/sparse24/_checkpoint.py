@@ -122,7 +122,9 @@ def _set_sparse(model: torch.nn.Module, source: Stored, target: _Target) -> None
     else:
         assert isinstance(layer, torch.nn.Linear)
         sparse = SparseLinear(target.shape[1], target.shape[0], bias=False, device="meta")
-        sparse.bias = None if layer.bias is None else layer.bias.requires_grad_(False)
+        if layer.bias is not None:
+            sparse.bias = layer.bias
+            sparse.bias.requires_grad = False
     assert source.meta is not None
     values = source.data.to(target.device, _sparse_dtype(source, target))
     sparse._set_weight(values, source.meta, source.scale)

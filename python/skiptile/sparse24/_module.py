@@ -183,7 +183,7 @@ class SparseLinear(torch.nn.Module):
             self._set_weight(**weight)
         buffers, self._buffers = self._buffers, {}
         try:
-            return super()._apply(fn, recurse)
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._buffers = buffers
 
@@ -249,11 +249,10 @@ class SparseLinear(torch.nn.Module):
 
     # A pickle holds the portable format, because the packed one is for one device and release.
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        return {
-            **super().__getstate__(),
-            "_buffers": dict.fromkeys(self._buffers),
-        }, self._portable()
+        attributes = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**attributes, "_buffers": dict.fromkeys(self._buffers)}, self._portable()
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, torch.Tensor]]) -> None:
-        super().__setstate__(state[0])
-        self._set_weight(**state[1])
+        attributes, weight = state
+        vars(self).update(attributes)
+        self._set_weight(**weight)

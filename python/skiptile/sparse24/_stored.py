@@ -12,13 +12,8 @@ from ._module import FP8, dtype_name
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_UNUSED_GROUP = 0b1100
-
-# The nibble of meta for each four bits of a bitmask, or 0 unless exactly two are set.
-_NIBBLES = [0] * 16
-for _second in range(4):
-    for _first in range(_second):
-        _NIBBLES[1 << _first | 1 << _second] = _first | _second << 2
+_UNUSED_GROUP_BITS = 0b1100
+_NIBBLE_OF_BITS = {0b0011: 0x4, 0b0101: 0x8, 0b0110: 0x9, 0b1001: 0xC, 0b1010: 0xD, 0b1100: 0xE}
 
 
 @dataclass(frozen=True)
@@ -100,8 +95,8 @@ def _take_portable(tensors: dict[str, Stored], prefix: str) -> Stored:
 def _meta_of_bitmask(bitmask: Stored, columns: int) -> torch.Tensor:
     rows, groups = bitmask.shape[0], columns // 4
     bits = torch.stack([bitmask.data & 15, bitmask.data >> 4], dim=2).flatten(1)[:, :groups]
-    bits = torch.nn.functional.pad(bits, (0, -groups % 8), value=_UNUSED_GROUP)
-    nibbles = torch.tensor(_NIBBLES, dtype=torch.uint8, device="cpu")[bits.int()]
+    bits = torch.nn.functional.pad(bits, (0, -groups % 8), value=_UNUSED_GROUP_BITS)
+    nibbles = bits.new_tensor([_NIBBLE_OF_BITS.get(four, 0) for four in range(16)])[bits.int()]
     if not nibbles.all():
         row, group = divmod(int(nibbles.argmin()), nibbles.shape[1])
         raise bitmask.error(

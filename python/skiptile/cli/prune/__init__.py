@@ -94,7 +94,10 @@ def run(
         if eval_file:
             windows = tokens[eval_file].split(window)
             dense = passes.perplexity(model, windows, "Perplexity before")
-            load(model, output_file)
+            try:
+                load(model, output_file)
+            except ValueError as error:  # such as fp8 on a GPU that lacks it
+                raise UsageError(f"cannot evaluate with --device {device}: {error}") from None
             sparse = passes.perplexity(model, windows, "Perplexity after")
             print(
                 f"Perplexity: {dense:.2f} before, {sparse:.2f} after, on the "

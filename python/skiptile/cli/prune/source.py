@@ -124,9 +124,10 @@ def _build(folder: Path, config: Any) -> tuple[Any, dict[str, Stored]]:
         name: stored.unscaled() if stored.scale is None else stored.dense(dtype)
         for name, stored in tensors.items()
     }
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with _quietly():
         # transformers knows the names that each architecture's tensors had in older files.
-        model, outcome = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        model, outcome = model_class.from_pretrained(
             None,
             config=config,
             state_dict=state,
