@@ -11,8 +11,8 @@ function(skiptile_add_tests name)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
 endfunction()
 
-file(GLOB host_tests CONFIGURE_DEPENDS *_test.cpp)
-skiptile_add_tests(skiptile_tests ${host_tests} support.cpp)
+file(GLOB host_tests CONFIGURE_DEPENDS *.cpp)
+skiptile_add_tests(skiptile_tests ${host_tests})
 
 file(GLOB gpu_tests CONFIGURE_DEPENDS *_test.cu)
 if(SKIPTILE_WITH_CUDA AND gpu_tests)

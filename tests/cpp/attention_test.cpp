@@ -74,14 +74,6 @@ struct Problem {
   }
 };
 
-// A workspace of exactly the size asked for.
-struct Scratch {
-  Array array;
-
-  explicit Scratch(size_t bytes) : array(DType::kInt8, {static_cast<int64_t>(bytes)}) {}
-  operator Workspace() const { return {array.data, array.bytes().size()}; }
-};
-
 SKIPTILE_SUITE_ON_EVERY_ISA(Attention);
 
 void expect_dense(const Problem& p, bool causal) {

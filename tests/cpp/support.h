@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/isa.h"
+#include "skiptile/context.h"
 #include "skiptile/error.h"
 #include "skiptile/tensor.h"
 
@@ -35,6 +36,14 @@ class Array : public Tensor {
 
  private:
   std::vector<std::byte> bytes_;
+};
+
+// A workspace of exactly the size asked for.
+struct Scratch {
+  Array array;
+
+  explicit Scratch(size_t bytes) : array(DType::kInt8, {static_cast<int64_t>(bytes)}) {}
+  operator Workspace() const { return {array.data, array.bytes().size()}; }
 };
 
 double get(const Tensor& tensor, const Index& index);
