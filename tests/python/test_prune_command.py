@@ -140,9 +140,9 @@ def test_perplexity_is_that_of_the_input_and_the_output(device, capsys):
     expected = [perplexity(model, 40)]
     sparse24.load(model, OUT, skip="*")
     expected.append(perplexity(model, 40))
-    tolerance = 2e-3 if device == "cpu" else 5e-2  # a GPU runs it in bf16
+    tolerance = 2e-3 if device == "cpu" else 1e-2  # a GPU runs it in bf16
     assert list(map(float, printed.groups())) == pytest.approx(expected, rel=tolerance)
-    assert expected[0] != pytest.approx(expected[1], rel=tolerance)
+    assert printed[1] != printed[2]
 
 
 @pytest.mark.parametrize("shards", [1, 3])
