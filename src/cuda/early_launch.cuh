@@ -21,6 +21,34 @@ __device__ __forceinline__ void await_previous_kernel() {
 #endif
 }
 
+// A launch on Hopper in clusters of `cluster_blocks`, and early if `early`.
+class HopperLaunch {
+ public:
+  HopperLaunch(const Context& context, const LaunchShape& shape, bool early,
+               unsigned cluster_blocks = 1)
+      : config_{shape.grid, shape.block, shape.shared_bytes, stream_of(context), attributes_, 0} {
+    if (early) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_blocks > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {cluster_blocks, 1, 1};
+    }
+  }
+  HopperLaunch(const HopperLaunch&) = delete;
+
+  const cudaLaunchConfig_t* config() const { return &config_; }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[config_.numAttrs].id = id;
+    return attributes_[config_.numAttrs++].val;
+  }
+
+  cudaLaunchAttribute attributes_[2];
+  cudaLaunchConfig_t config_;
+};
+
 // As launch(), but early where `early` allows it. The kernel ahead must be one of the same call's,
 // because an early kernel reads the call's inputs at once.
 template <class... Parameters>
@@ -33,11 +61,7 @@ void launch_chained(const Context& context, bool early, void (*kernel)(Parameter
   if (!early || !has_wait || !use_hopper(context.device))
     return launch(context, kernel, shape, arguments...);
   allow_shared_bytes(context, kernel, shape.shared_bytes);
-  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{shape.grid,         shape.block, shape.shared_bytes,
-                                  stream_of(context), &attribute,  1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
+  check_cuda(cudaLaunchKernelEx(HopperLaunch(context, shape, true).config(), kernel, arguments...));
 }
 
 }  // namespace skiptile::gpu

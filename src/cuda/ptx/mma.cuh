@@ -23,6 +23,14 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t* parts, uint32
                : "memory");
 }
 
+// The reverse of a transposed load, for two matrices. Hopper only.
+__device__ __forceinline__ void store_matrices_transposed(uint32_t address, uint32_t first,
+                                                          uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+               "r"(first), "r"(second)
+               : "memory");
+}
+
 // d[0..4) += a[0..4) * b[0..2): 16 x 16 times 16 x 8.
 template <DType kType>
 __device__ __forceinline__ void mma(float* d, const uint32_t* a, const uint32_t* b) {
@@ -31,6 +39,25 @@ __device__ __forceinline__ void mma(float* d, const uint32_t* a, const uint32_t*
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == DType::kBFloat16) {
+    SKIPTILE_MMA("bf16");
+  } else {
+    SKIPTILE_MMA("f16");
+  }
+#undef SKIPTILE_MMA
+}
+
+// d[0..4) += a[0..4) * b[0..4): a 2:4 matrix of 16 x 32 times 32 x 8. The first two lanes of each
+// four give the nibbles.
+template <DType kType>
+__device__ __forceinline__ void sparse_mma(float* d, const uint32_t* a, const uint32_t* b,
+                                           uint32_t nibbles) {
+#define SKIPTILE_MMA(type)                                                                      \
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." type "." type               \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"  \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), \
+        "r"(nibbles))
   if constexpr (kType == DType::kBFloat16) {
     SKIPTILE_MMA("bf16");
   } else {

@@ -25,4 +25,46 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Ba
       : "memory");
 }
 
+// The same, to that address and barrier in each block of the cluster that `blocks` has a bit for.
+__device__ __forceinline__ void share_box(uint32_t to, const CUtensorMap& map, Barrier& arrived,
+                                          int x, int y, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, 0, 0}], [%2], %5;" ::"r"(to),
+      "l"(&map), "r"(arrived.address()), "r"(x), "r"(y), "h"(blocks)
+      : "memory");
+}
+
+// Copies a run of bytes. Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void load_run(uint32_t to, const void* from, int bytes,
+                                         Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(arrived.address())
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_run(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Writes the part of a box that lies inside the tensor.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, 0, 0}], [%1];"
+      " cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(from), "r"(x), "r"(y)
+      : "memory");
+}
+
+// Waits until this thread's stores have read their shared memory.
+__device__ __forceinline__ void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 }  // namespace skiptile::ptx

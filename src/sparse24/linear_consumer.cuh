@@ -1,0 +1,111 @@
+// A warpgroup of the Hopper kernel multiplies its bands of each stage with wgmma.
+#pragma once
+
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/sparse_wgmma.cuh"
+#include "sparse24/linear_block.cuh"
+
+namespace skiptile::sparse24 {
+
+template <class T>
+class Consumer {
+ public:
+  using Sums = typename T::Sums;
+
+  __device__ Consumer(const Block<T>& block, int group)
+      : block_(block),
+        chunks_(T::kXBytes + group * T::kOwnBands * T::kChunkBytes),
+        tells_teammate_(threadIdx.x % gpu::kWarpSize < block.schedule.team_blocks),
+        teammate_empty_(ptx::peer_address(
+            block.barriers.empty[0].address(),
+            block.first_teammate() + (tells_teammate_ ? threadIdx.x % gpu::kWarpSize : 0))) {}
+
+  __device__ __forceinline__ void multiply_tile(Sums& totals) {
+    const int count = block_.end_chunk - block_.first_chunk;
+    if constexpr (T::kChunksPerSum == 0) {
+      multiply(count, totals);
+    } else {
+      Sums sums;
+      for_each(totals, [](float& total, int, int) { total = 0; });
+      // The second warpgroup is half a sum ahead, so one multiplies while the other adds.
+      int run = T::kChunksPerSum >> (chunks_ > T::kXBytes);
+      for (int left = count; left > 0; left -= run, run = T::kChunksPerSum) {
+        multiply(lesser(left, run), sums);
+        for_each(totals, [&](float& total, int band, int at) { total += sums[band][at]; });
+      }
+    }
+  }
+
+ private:
+  template <class Body>
+  __device__ __forceinline__ static void for_each(Sums& sums, const Body& body) {
+#pragma unroll
+    for (int band = 0; band < T::kOwnBands; ++band) {
+#pragma unroll
+      for (int at = 0; at < T::kTokens / 2; ++at) body(sums[band][at], band, at);
+    }
+  }
+
+  // Each step has fragments of its own, so one loads while the other's products run.
+  __device__ __forceinline__ void multiply(int count, Sums& sums) {
+    Fragment fragments[GpuLayout::kSteps][T::kOwnBands];
+    uint32_t previous = 0;
+#pragma unroll 1
+    for (int done = 0; done < count; ++done) {
+      block_.barriers.full[position_.stage].wait(position_.parity);
+      issue(0, done, fragments[0], sums);
+      ptx::wgmma_wait<1>();
+      if (done > 0) release(previous);
+      issue(1, 1, fragments[1], sums);
+      previous = position_.stage;
+      position_.advance(block_.schedule.stages);
+      ptx::wgmma_wait<1>();
+    }
+    ptx::wgmma_wait<0>();
+#pragma unroll
+    for (auto& band : sums) ptx::pin(band);
+    release(previous);
+  }
+
+  __device__ __forceinline__ void issue(int step, int accumulate,
+                                        Fragment (&fragments)[T::kOwnBands], Sums& sums) {
+    const uint32_t stage = block_.stage(position_.stage);
+    const uint64_t x = ptx::MatrixDescriptor(stage).at(64 * step);
+#pragma unroll
+    for (int band = 0; band < T::kOwnBands; ++band) {
+      const uint32_t chunk = stage + chunks_ + band * T::kChunkBytes;
+      if constexpr (T::kFromRegisters) {
+        reader_.read(chunk, step, fragments[band]);
+      } else {
+        fragments[band].nibbles = reader_.read_nibbles(chunk, step);
+      }
+    }
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int band = 0; band < T::kOwnBands; ++band) {
+      const Fragment& fragment = fragments[band];
+      if constexpr (T::kFromRegisters) {
+        ptx::sparse_wgmma<T::kType>(sums[band], fragment.values, x, fragment.nibbles, accumulate);
+      } else {
+        const uint32_t values =
+            stage + chunks_ + band * T::kChunkBytes + step * GpuLayout::kStepValueBytes;
+        ptx::sparse_wgmma<T::kType>(sums[band], ptx::kept_values_descriptor(values), x,
+                                    fragment.nibbles, accumulate);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void release(uint32_t stage) const {
+    if (tells_teammate_) ptx::arrive_at_peer(teammate_empty_ + stage * sizeof(ptx::Barrier));
+  }
+
+  const Block<T>& block_;
+  const FragmentReader<T::kType> reader_;
+  const uint32_t chunks_;  // this warpgroup's, in a stage
+  const bool tells_teammate_;
+  const uint32_t teammate_empty_;
+  ptx::RingPosition<> position_;
+};
+
+}  // namespace skiptile::sparse24
