@@ -106,7 +106,7 @@ def test_tied_weights_stay_tied(tmp_path, built):
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(parameter.to("meta")))
-    sparse24.load(model, save(tmp_path, state))
+    assert "tied" in sparse24.load(model, save(tmp_path, state)).skipped["lm_head"]
     # The model must not depend on the file any more.
     file = tmp_path / "model.safetensors"
     with file.open("r+b") as opened:
@@ -132,6 +132,13 @@ def test_a_model_on_the_meta_device_loads_to_the_cpu(tmp_path):
     assert sparse24.load(model, save(tmp_path, source.state_dict())).converted == ["0", "2"]
     with torch.no_grad():
         torch.testing.assert_close(model(x), source(x))
+
+
+def test_a_model_built_in_inference_mode_loads(original, tmp_path):
+    with torch.inference_mode():
+        model = tiny_llama(seed=1)
+    sparse24.load(model, save(tmp_path, original.state_dict()))
+    assert_same_tensors(model.state_dict(), state_in("portable", original))
 
 
 def test_a_meta_buffer_that_no_file_holds_is_an_error(original, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ._convert import NOT_SPARSE, Report, compress_if_sparse, obstacles, replace_layer
+from ._convert import NOT_SPARSE, TIED, Report, compress_if_sparse, obstacles, replace_layer
 from ._module import FP8, SparseLinear, kernel_problem
 from ._stored import WEIGHT_DTYPES, Stored, missing_tensor, read_checkpoint
 
@@ -104,7 +104,8 @@ def _set_dense(model: torch.nn.Module, source: Stored, target: _Target) -> None:
     tensor = getattr(model.get_submodule(owners[0][0]), owners[0][2])
     data = source.dense(target.dtype)
     if not tensor.is_meta:
-        tensor.data.copy_(data)
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(data)
     elif isinstance(tensor, torch.nn.Parameter):
         # A clone, so that the model outlives the mapped file.
         tensor = torch.nn.Parameter(data.clone(), tensor.requires_grad)
@@ -145,13 +146,16 @@ def load(
     targets = _targets(model)
     path = Path(path)
     tensors = read_checkpoint(path)
+    targets = _with_declared_ties(model, targets, tensors)
+    tied = {name for target in targets if len(target.names) > 1 for name in target.names}
+    layers |= {name: layers[name] or TIED for name in layers if f"{name}.weight" in tied}
     report = Report()
     steps = []
-    for target in _with_declared_ties(model, targets, tensors):
+    for target in targets:
         source = _source(path, tensors, target)
         name, _, member = target.names[0].rpartition(".")
         is_sparse = member == "weight" and isinstance(model.get_submodule(name), SparseLinear)
-        may_be_sparse = member == "weight" and layers.get(name) == "" and len(target.names) == 1
+        may_be_sparse = member == "weight" and layers.get(name) == ""
         if (is_sparse or may_be_sparse) and (compressed := _compressed(source)):
             if problem := kernel_problem(_sparse_dtype(source, target), target.device):
                 raise source.error(f"cannot be loaded: {problem}")

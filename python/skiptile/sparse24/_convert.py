@@ -13,6 +13,7 @@ from ._module import SparseLinear, kernel_problem
 from ._owners import weight_reader
 
 NOT_SPARSE = "its weight is not 2:4"
+TIED = "it is tied to another module"
 _NAMES_SHOWN = 3
 
 
@@ -71,7 +72,7 @@ def obstacles(operation: str, model: torch.nn.Module, skip: Iterable[str]) -> di
         if own := _own_obstacle(layer):
             return own
         if any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
-            return "it is tied to another module"
+            return TIED
         reader = weight_reader(model, name)
         return f"{reader.__name__} reads its weight directly" if reader else ""
 

@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
 from ...sparse24._files import INDEX_FILE, SINGLE_FILE, read_index
 from ...sparse24._module import FP8
@@ -30,7 +30,7 @@ def _download(name: str) -> Path:
         return fetch(SINGLE_FILE).parent
     try:
         index = fetch(INDEX_FILE)
-    except EntryNotFoundError:
+    except RemoteEntryNotFoundError:
         return folder  # reading it then says that it has no safetensors file
     for shard in read_index(index):
         fetch(shard)
