@@ -109,28 +109,12 @@ __device__ __forceinline__ void copy_by_rows(const Block<kColumns>& block, int s
   full.arrive_as_warp();
 }
 
-// Looks up the first token's pages side by side, so that the loop finds them in L1.
-template <int kColumns>
-__device__ __forceinline__ void warm_page_table(const Block<kColumns>& block) {
-  const AttendParams& params = block.params;
-  const int count = block.answers(0) ? block.header.list_counts[0] : 0;
-  const int end = count * (block.split + 1) / params.plan.splits;
-  for (int at = count * block.split / params.plan.splits + lane_index(); at < end;
-       at += gpu::kWarpSize) {
-    const int column =
-        params.paging.page_size.quotient(block.list(0)[at] * params.rules.block.value());
-    asm volatile(
-        "prefetch.global.L1 [%0];" ::"l"(params.paging.table.address(block.tile.sequence, column)));
-  }
-}
-
 template <int kColumns>
 __device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
   Header& header = block.header;
   const int splits = block.params.plan.splits;
   const int size = block.params.rules.block.value();
   const int count = block.answers(lane_index()) ? header.list_counts[lane_index()] : 0;
-  if (block.params.paged) warm_page_table(block);
   ListMerger merger(block.list(lane_index()), count * block.split / splits,
                     count * (block.split + 1) / splits);
   ptx::RingPosition<> ring;

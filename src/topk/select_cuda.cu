@@ -253,28 +253,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   pass.finish(params, shared.place, shared.log2_sums);
 }
 
-__device__ __forceinline__ void score_kept_key(const SelectParams& params, const Place& place,
-                                               int key, const float* log2_sums) {
-  const SelectPlan& plan = params.plan;
-  const auto* logits =
-      reinterpret_cast<const gpu::Packet<float, 4>*>(kept_logits(plan, place, key));
-  float sum = 0;
-  for (int first = 0; first < plan.kept_pairs; first += 16, logits += 4) {
-    // All four loads go out before the first store, which could alias them.
-    const gpu::Packet<float, 4> fours[] = {logits[0], logits[1], logits[2], logits[3]};
-#pragma unroll
-    for (int at = 0; at < 16; ++at) {
-      const int pair = first + at;
-      const int token = pair >> plan.group_shift;
-      sum += fast_exp2(fmaf(fours[at / 4][at % 4], params.log2_scale, -log2_sums[pair]));
-      if ((pair + 1) >> plan.group_shift == token) continue;
-      if (token < place.tile.rows) place.scores[token * plan.pitch + key] = sum;
-      sum = 0;
-    }
-  }
-}
-
-// The second pass from kept logits. The grid's y deals out a split's keys, one to a thread.
+// The second pass from kept logits. The grid's y divides a split, and a thread takes a key.
 __global__ void __launch_bounds__(kThreads, 4)
     score_kept_logits(const __grid_constant__ SelectParams params, const int first_item) {
   __shared__ float log2_sums[kWarpColumns];
@@ -285,16 +264,26 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int first_key = keys.begin + blockIdx.y * kThreads;
   gpu::await_previous_kernel();
   if (first_key >= keys.end) return;
-  const int step = gridDim.y * kThreads;
-  for (int key = first_key + threadIdx.x; key < keys.end; key += step) {
-    for (int pair = 0; pair < plan.kept_pairs; pair += 8) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(kept_logits(plan, place, key) + pair));
-    }
+  const int key = lesser<int>(first_key + threadIdx.x, keys.end - 1);
+  const float* logits = kept_logits(plan, place, key);
+  for (int pair = 0; pair < plan.kept_pairs; pair += 8) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(logits + pair));
   }
   merge_sums(params, place, log2_sums);
   __syncthreads();
-  for (int key = first_key + threadIdx.x; key < keys.end; key += step) {
-    score_kept_key(params, place, key, log2_sums);
+  if (first_key + threadIdx.x >= keys.end) return;
+  float sum = 0;
+  for (int first = 0; first < plan.kept_pairs; first += 4) {
+    const auto four = *reinterpret_cast<const gpu::Packet<float, 4>*>(logits + first);
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const int pair = first + at;
+      const int token = pair >> plan.group_shift;
+      sum += fast_exp2(fmaf(four[at], params.log2_scale, -log2_sums[pair]));
+      if ((pair + 1) >> plan.group_shift == token) continue;
+      if (token < place.tile.rows) place.scores[token * plan.pitch + key] = sum;
+      sum = 0;
+    }
   }
 }
 
@@ -308,10 +297,7 @@ void launch_passes(const Context& context, const SelectParams& params, int first
       return gpu::launch(context, score_keys<type.value, kColumns, ScorePass>, shape, params,
                          first_item);
     }
-    // One wave of blocks, because finding its place and the sums is most of a block's time.
-    const int wave = 4 * gpu::device_info(context.device).multiprocessors;
-    const dim3 grid(shape.grid.x, clamped<int>(wave / shape.grid.x, 1,
-                                               ceil_div(params.plan.split_keys, kThreads)));
+    const dim3 grid(shape.grid.x, ceil_div(params.plan.split_keys, kThreads));
     gpu::launch_chained(context, true, score_kept_logits, {grid, kThreads}, params, first_item);
   });
 }
