@@ -32,7 +32,6 @@ struct Tiling {
   static constexpr int kOwnBands = kShape.consumer_bands;
   static constexpr int kTokens = kShape.tokens;
   static constexpr bool kPersistent = kShape.persistent;
-  static constexpr bool kFromRegisters = kShape.from_registers;
   static constexpr int kBands = kShape.bands();
   static constexpr int kRows = kShape.rows();
 
@@ -41,7 +40,7 @@ struct Tiling {
   static constexpr bool kTradesRegisters = kPersistent || kOwnBands * kTokens >= 256;
   static constexpr int kThreads = kConsumerThreads + (kTradesRegisters ? kWarpgroupThreads : 32);
 
-  static constexpr int kChunkBytes = kLayoutOf<kType>.bytes();
+  static constexpr int kChunkBytes = layout_of(kType).bytes();
   static constexpr int kXBytes = 128 * kTokens;
   static constexpr int kLoadedBytes = kXBytes + kBands * kChunkBytes;
   static constexpr int kStageBytes = round_up(kLoadedBytes, 1024);
@@ -53,9 +52,6 @@ struct Tiling {
   static constexpr int kRingOffset = kOutgoingOffset + kConsumers * kOutgoingBytes;
   static constexpr int kSumPitch = kRows + kSumPadding;
   static constexpr int kSumBytes = kPersistent ? 0 : 4 * kTokens * kSumPitch;
-
-  // fp8 tensor cores keep only 14 bits of a sum, so it moves to an fp32 total this often.
-  static constexpr int kChunksPerSum = kFp8 ? 4 : 0;
 
   using Sums = float[kOwnBands][kTokens / 2];
 
@@ -93,7 +89,6 @@ struct Block {
   __device__ uint32_t outgoing(int group) const {
     return shared(T::kOutgoingOffset + group * T::kOutgoingBytes);
   }
-  __device__ int first_teammate() const { return seat.split * schedule.team_blocks; }
   __device__ int first_job() const { return blockIdx.x / schedule.cluster_blocks(); }
   __device__ TileOrigin origin(int job) const { return seat.origin(schedule, T::shape(), job); }
 
@@ -128,7 +123,6 @@ __device__ void prefetch_weights(const Block<T>& block) {
 template <class T>
 __device__ void feed_ring(const Block<T>& block, const CUtensorMap& x) {
   const Schedule& schedule = block.schedule;
-  const uint16_t team = 3 << block.first_teammate();
   ptx::RingPosition position;
   block.for_tiles([&](TileOrigin origin) {
 #pragma unroll 1
@@ -145,7 +139,7 @@ __device__ void feed_ring(const Block<T>& block, const CUtensorMap& x) {
       if (schedule.team_blocks == 1) {
         ptx::load_box(stage, x, full, 64 * chunk, origin.token, 0, 0);
       } else if ((chunk & 1) == block.seat.member) {
-        ptx::share_box(stage, x, full, 64 * chunk, origin.token, team);
+        ptx::share_box(stage, x, full, 64 * chunk, origin.token, 0b11);
       }
       position.advance(schedule.stages);
     }

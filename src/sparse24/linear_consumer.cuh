@@ -18,18 +18,19 @@ class Consumer {
         tells_teammate_(threadIdx.x % gpu::kWarpSize < block.schedule.team_blocks),
         teammate_empty_(ptx::peer_address(
             block.barriers.empty[0].address(),
-            block.first_teammate() + (tells_teammate_ ? threadIdx.x % gpu::kWarpSize : 0))) {}
+            block.seat.split + (tells_teammate_ ? threadIdx.x % gpu::kWarpSize : 0))) {}
 
   __device__ __forceinline__ void multiply_tile(Sums& totals) {
     const int count = block_.end_chunk - block_.first_chunk;
-    if constexpr (T::kChunksPerSum == 0) {
+    if constexpr (!T::kFp8) {
       multiply(count, totals);
     } else {
       Sums sums;
       for_each(totals, [](float& total, int, int) { total = 0; });
       // The second warpgroup is half a sum ahead, so one multiplies while the other adds.
-      int run = T::kChunksPerSum >> (chunks_ > T::kXBytes);
-      for (int left = count; left > 0; left -= run, run = T::kChunksPerSum) {
+      const int whole = block_.schedule.chunks_per_sum;
+      int run = chunks_ > T::kXBytes ? (whole + 1) / 2 : whole;
+      for (int left = count; left > 0; left -= run, run = whole) {
         multiply(lesser(left, run), sums);
         for_each(totals, [&](float& total, int band, int at) { total += sums[band][at]; });
       }
@@ -46,17 +47,17 @@ class Consumer {
     }
   }
 
-  // Each step has fragments of its own, so one loads while the other's products run.
+  // Each step has nibbles of its own, so that they load while the other's products run.
   __device__ __forceinline__ void multiply(int count, Sums& sums) {
-    Fragment fragments[GpuLayout::kSteps][T::kOwnBands];
+    uint32_t nibbles[GpuLayout::kSteps][T::kOwnBands];
     uint32_t previous = 0;
 #pragma unroll 1
     for (int done = 0; done < count; ++done) {
       block_.barriers.full[position_.stage].wait(position_.parity);
-      issue(0, done, fragments[0], sums);
+      issue(0, done, nibbles[0], sums);
       ptx::wgmma_wait<1>();
       if (done > 0) release(previous);
-      issue(1, 1, fragments[1], sums);
+      issue(1, 1, nibbles[1], sums);
       previous = position_.stage;
       position_.advance(block_.schedule.stages);
       ptx::wgmma_wait<1>();
@@ -67,31 +68,19 @@ class Consumer {
     release(previous);
   }
 
-  __device__ __forceinline__ void issue(int step, int accumulate,
-                                        Fragment (&fragments)[T::kOwnBands], Sums& sums) {
+  __device__ __forceinline__ void issue(int step, int accumulate, uint32_t (&nibbles)[T::kOwnBands],
+                                        Sums& sums) {
     const uint32_t stage = block_.stage(position_.stage);
     const uint64_t x = ptx::MatrixDescriptor(stage).at(64 * step);
+    const auto chunk = [&](int band) { return stage + chunks_ + band * T::kChunkBytes; };
 #pragma unroll
-    for (int band = 0; band < T::kOwnBands; ++band) {
-      const uint32_t chunk = stage + chunks_ + band * T::kChunkBytes;
-      if constexpr (T::kFromRegisters) {
-        reader_.read(chunk, step, fragments[band]);
-      } else {
-        fragments[band].nibbles = reader_.read_nibbles(chunk, step);
-      }
-    }
+    for (int band = 0; band < T::kOwnBands; ++band) nibbles[band] = reader_.read(chunk(band), step);
     ptx::wgmma_fence();
 #pragma unroll
     for (int band = 0; band < T::kOwnBands; ++band) {
-      const Fragment& fragment = fragments[band];
-      if constexpr (T::kFromRegisters) {
-        ptx::sparse_wgmma<T::kType>(sums[band], fragment.values, x, fragment.nibbles, accumulate);
-      } else {
-        const uint32_t values =
-            stage + chunks_ + band * T::kChunkBytes + step * GpuLayout::kStepValueBytes;
-        ptx::sparse_wgmma<T::kType>(sums[band], ptx::kept_values_descriptor(values), x,
-                                    fragment.nibbles, accumulate);
-      }
+      const uint64_t values =
+          ptx::kept_values_descriptor(chunk(band) + step * GpuLayout::kStepValueBytes);
+      ptx::sparse_wgmma<T::kType>(sums[band], values, x, nibbles[band], accumulate);
     }
     ptx::wgmma_commit();
   }
@@ -101,7 +90,7 @@ class Consumer {
   }
 
   const Block<T>& block_;
-  const FragmentReader<T::kType> reader_;
+  const NibbleReader<T::kType> reader_;
   const uint32_t chunks_;  // this warpgroup's, in a stage
   const bool tells_teammate_;
   const uint32_t teammate_empty_;

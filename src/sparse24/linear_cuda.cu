@@ -36,13 +36,18 @@ struct Stage {
   template <DType kType>
   __device__ void multiply(float (&sums)[kBands][kTokens / 2]) {
     const int lane = threadIdx.x % gpu::kWarpSize;
-    const FragmentReader<kType> reader;
+    const NibbleReader<kType> reader;
+    const int own_values =
+        GpuLayout::value_byte(threadIdx.x / gpu::kWarpSize * 16 + lane % 16, lane / 16 * 16);
 #pragma unroll
     for (int step = 0; step < GpuLayout::kSteps; ++step) {
-      Fragment fragments[kBands];
+      uint32_t values[kBands][4];
+      uint32_t nibbles[kBands];
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        reader.read(ptx::shared_address(chunks[band]), step, fragments[band]);
+        const uint32_t chunk = ptx::shared_address(chunks[band]);
+        ptx::load_matrices(values[band], chunk + own_values + step * GpuLayout::kStepValueBytes);
+        nibbles[band] = reader.read(chunk, step);
       }
 #pragma unroll
       for (int token = 0; token < kTokens; token += 8) {
@@ -51,8 +56,7 @@ struct Stage {
                            ptx::shared_address(&x.chunk(token + lane % 8, 4 * step + lane / 8)));
 #pragma unroll
         for (int band = 0; band < kBands; ++band) {
-          ptx::sparse_mma<kType>(sums[band] + token / 2, fragments[band].values, columns,
-                                 fragments[band].nibbles);
+          ptx::sparse_mma<kType>(sums[band] + token / 2, values[band], columns, nibbles[band]);
         }
       }
     }

@@ -95,8 +95,7 @@ __device__ void add_splits(const Block<T>& block, TileOrigin origin, const RowTe
     float4 totals[kBatch] = {};
 #pragma unroll 2
     for (int split = 0; split < schedule.splits; ++split) {
-      const uint32_t sums = ptx::peer_address(block.stage(0) + 4 * own_row,
-                                              split * schedule.team_blocks + block.seat.member);
+      const uint32_t sums = ptx::peer_address(block.stage(0) + 4 * own_row, split);
       float4 parts[kBatch] = {};
 #pragma unroll
       for (int at = 0; at < kBatch; ++at) {

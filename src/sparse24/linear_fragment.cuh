@@ -1,4 +1,4 @@
-// What mma.sp and wgmma share: a warp's operand from a chunk, and its sums on their way out.
+// What mma.sp and wgmma share: a warp's metadata from a chunk, and its sums on their way out.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -9,39 +9,21 @@
 
 namespace skiptile::sparse24 {
 
-template <DType kType>
-inline constexpr GpuLayout kLayoutOf{kType == DType::kFloat8E4M3 ? 1 : 2};
+SKIPTILE_HD constexpr GpuLayout layout_of(DType type) {
+  return {type == DType::kFloat8E4M3 ? 1 : 2};
+}
 
-// A thread's part of 16 rows, for one step.
-struct Fragment {
-  uint32_t values[4];
-  uint32_t nibbles;
-};
-
+// Reads a thread's part of the metadata of its warp's 16 rows.
 template <DType kType>
-class FragmentReader {
+class NibbleReader {
  public:
-  __device__ FragmentReader() {
-    constexpr GpuLayout kLayout = kLayoutOf<kType>;
-    const int warp = threadIdx.x / gpu::kWarpSize % 4;
-    const int lane = threadIdx.x % gpu::kWarpSize;
-    values_ = GpuLayout::value_byte(16 * warp + lane % 16, lane / 16 * 16);
-    nibbles_ = kLayout.lane_word(0, warp, lane);
-  }
-
-  __device__ void read(uint32_t chunk, int step, Fragment& fragment) const {
-    ptx::load_matrices(fragment.values, chunk + values_ + step * GpuLayout::kStepValueBytes);
-    fragment.nibbles = read_nibbles(chunk, step);
-  }
-
-  __device__ uint32_t read_nibbles(uint32_t chunk, int step) const {
-    constexpr GpuLayout kLayout = kLayoutOf<kType>;
-    return ptx::load_shared(chunk + nibbles_ + step * kLayout.step_meta_bytes());
+  __device__ uint32_t read(uint32_t chunk, int step) const {
+    return ptx::load_shared(chunk + offset_ + step * layout_of(kType).step_meta_bytes());
   }
 
  private:
-  uint32_t values_;
-  uint32_t nibbles_;
+  uint32_t offset_ =
+      layout_of(kType).lane_word(0, threadIdx.x / gpu::kWarpSize % 4, threadIdx.x % gpu::kWarpSize);
 };
 
 // Floats after each token's sums, which spread a warp's writes over all the banks.

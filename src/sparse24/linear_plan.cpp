@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kNarrowTokens = 64;
 constexpr int kMinSplitChunks = 4;
-constexpr int kSweepRows = 2048;
+constexpr int kSweepTiles = 16;
 
 // As many as can all run at once. Clusters of three or more leave some multiprocessors unused.
 int splits_for(int64_t tiles, int chunks, int slots) {
@@ -19,6 +19,8 @@ int splits_for(int64_t tiles, int chunks, int slots) {
 Plan plan_with(size_t tile, const LinearParams& params, int multiprocessors) {
   const TileShape& shape = tiles_for(params.weight.dtype)[tile].shape;
   Schedule schedule;
+  // Tensor cores truncate an fp8 sum. Over four chunks, that costs less than rounding to bf16.
+  schedule.chunks_per_sum = params.out.dtype == DType::kBFloat16 ? 4 : 1;
   schedule.team_tokens = ceil_div(params.tokens, shape.tokens);
   const int64_t tiles =
       int64_t{ceil_div(params.weight.bands, shape.bands())} * schedule.team_tokens;
@@ -31,8 +33,7 @@ Plan plan_with(size_t tile, const LinearParams& params, int multiprocessors) {
     schedule.team_blocks = 2;
   }
   schedule.team_rows = ceil_div(params.weight.bands, shape.bands() * schedule.team_blocks);
-  schedule.sweep_rows =
-      lesser(schedule.team_rows, kSweepRows / (shape.rows() * schedule.team_blocks));
+  schedule.sweep_rows = lesser(schedule.team_rows, kSweepTiles / schedule.team_blocks);
   int64_t clusters = int64_t{schedule.team_rows} * schedule.team_tokens;
   if (shape.persistent)
     clusters = lesser<int64_t>(clusters, multiprocessors / schedule.team_blocks);

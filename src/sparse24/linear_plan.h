@@ -15,37 +15,36 @@ struct TileShape {
   // A persistent block walks many tiles and stores them by TMA. Any other takes one tile, or a
   // part of its K, and can write any output.
   bool persistent = false;
-  bool from_registers = true;
 
   SKIPTILE_HD constexpr int bands() const { return consumers * consumer_bands; }
   SKIPTILE_HD constexpr int rows() const { return bands() * GpuLayout::kRows; }
 };
 
-// With an H100's times for one block.
+// With a block's rough times on an H100, for the tiles that have rivals.
 struct Tile {
   TileShape shape;
-  int chunk_ns;
-  int fixed_ns;
+  int chunk_ns = 0;
+  int fixed_ns = 0;
 };
 
 inline constexpr Tile kHalfTiles[] = {
-    {{1, 1, 16}, 0, 0},
-    {{2, 1, 32}, 0, 0},
-    {{2, 1, 64}, 0, 0},
+    {{1, 1, 16}},
+    {{2, 1, 32}},
+    {{2, 1, 64}},
     {{2, 1, 128}, 280, 5000},
-    {{2, 2, 128, false, false}, 460, 9000},
-    {{2, 1, 256, true}, 450, 2000},
-    {{2, 2, 152, true}, 580, 2500},
-    {{2, 2, 176, true}, 620, 3000},
+    {{2, 2, 128}, 470, 9000},
+    {{2, 2, 128, true}, 470, 2000},
+    {{2, 2, 152, true}, 565, 2500},
+    {{2, 2, 176, true}, 600, 3000},
 };
 
 // fp8 keeps two sets of sums, so its tiles are smaller.
 inline constexpr Tile kFp8Tiles[] = {
-    {{1, 1, 16}, 0, 0},
-    {{2, 1, 32}, 0, 0},
-    {{2, 1, 64}, 0, 0},
-    {{2, 1, 128}, 330, 5000},
-    {{2, 1, 192, true}, 420, 2000},
+    {{1, 1, 16}},
+    {{2, 1, 32}},
+    {{2, 1, 64}},
+    {{2, 1, 128}, 400, 6000},
+    {{2, 1, 208, true}, 440, 2500},
 };
 
 constexpr std::span<const Tile> tiles_for(DType dtype) {
@@ -53,14 +52,15 @@ constexpr std::span<const Tile> tiles_for(DType dtype) {
   return kHalfTiles;
 }
 
-// A cluster is `splits` teams, which each take a part of K. A team is one tile, or two that have
-// the same tokens and load them once.
+// A cluster either splits one tile's K, or is a team of two persistent blocks whose tiles have the
+// same tokens, which they load once.
 struct Schedule {
   int team_blocks = 1;
   int splits = 1;
   int team_rows = 0;  // how many teams cover the output
   int team_tokens = 0;
-  int sweep_rows = 0;  // teams that run at once cover a near-square, whose operands fit in L2
+  int sweep_rows = 0;      // teams that run at once cover a near-square, whose operands fit in L2
+  int chunks_per_sum = 0;  // for fp8: how often a sum moves to its fp32 total
   int stages = 0;
 
   SKIPTILE_HD int cluster_blocks() const { return team_blocks * splits; }

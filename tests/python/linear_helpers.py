@@ -166,7 +166,7 @@ def assert_accurate(result, problem):
     exact, info = problem.exact(), torch.finfo(result.dtype)
     error = (result.double() - exact).abs()
     # Tensor cores truncate as they add, and with fp8 they keep 14 bits.
-    summing = 2.0**-21 if not result.is_cuda else 2.0**-10 if problem.x.dtype == FP8 else 2.0**-17
+    summing = 2.0**-21 if not result.is_cuda else 2.0**-11 if problem.x.dtype == FP8 else 2.0**-17
     allowed = info.eps / 2 * (exact.abs() + info.tiny) + summing * problem.magnitude()
     assert (error / allowed).max().item() <= 1
     plain_error = (problem.in_dtype(problem.result_dtype).double() - exact).abs().max().item()

@@ -98,8 +98,9 @@ def test_a_long_fp8_sum_of_one_sign_does_not_drift(device, dtype, tokens):
     """The tensor cores truncate an fp8 sum to 14 bits at each step, always toward zero."""
     problem = normal_problem(device, dtype, tokens, 4096, 14336)
     problem = problem.changed(lambda _, tensor: tensor.float().abs().to(tensor.dtype))
-    drift = (problem.run(out_dtype=torch.float32) / problem.exact() - 1).abs().max().item()
-    assert drift < torch.finfo(torch.bfloat16).eps
+    exact = problem.exact()
+    for out_dtype, bound in [(torch.float32, 2.0**-11), (torch.bfloat16, 2.0**-7)]:
+        assert (problem.run(out_dtype=out_dtype) / exact - 1).abs().max().item() < bound
 
 
 @on("cuda-sm80")

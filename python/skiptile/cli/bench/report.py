@@ -30,7 +30,8 @@ def _time_text(result: Result) -> str:
 
 def _rate_text(result: Result) -> str:
     if result.teraflops:
-        return f"{result.teraflops:#.3g}".removesuffix(".") + " TFLOP/s"
+        rate = result.teraflops
+        return (f"{rate:.0f}" if rate >= 99.95 else f"{rate:#.3g}") + " TFLOP/s"
     if result.terabytes_per_second and result.case.method is not Method.PER_CALL:
         return f"{result.terabytes_per_second:#.3g} TB/s"
     return "-"
