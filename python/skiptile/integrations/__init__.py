@@ -1,0 +1,1 @@
+"""skiptile inside other libraries. Each module needs its own, so import it by name."""
