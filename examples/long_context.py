@@ -3,10 +3,10 @@
     python examples/long_context.py
     python examples/long_context.py --text-file book.txt --tokens 8192 --budgets 512 1024 2048
 
-Each passage is running text with pass keys planted at even steps, one for each of several named
-doors. The model reads it once, which gives the perplexity of the text between the keys. It is then
-asked for each key from its cache, and must get all five digits right. Each budget of keys is spent
-in three ways: on top-k blocks, on a local window, and on a window with the first block.
+Each passage is running text with eight labelled pass keys planted at even steps. The model reads it
+once, which gives the perplexity of the text between them. It is then asked for each pass key from
+its cache, and must get all five digits right. Each budget is spent in three ways: on top-k blocks,
+on a local window, and on a window with the first block.
 Needs PyTorch and transformers.
 """
 
@@ -26,7 +26,17 @@ from skiptile import topk
 from skiptile.integrations.transformers import disable, enable_topk
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-DOORS = ["garden", "kitchen", "cellar", "library", "tower", "stable", "chapel", "attic"]
+# They share no word: a small model confuses keys with similar labels, even with dense attention.
+LABELS = [
+    "Garden gate code",
+    "Kitchen safe combination",
+    "Cellar password",
+    "Library card number",
+    "Tower entry PIN",
+    "Stable lock digits",
+    "Chapel secret",
+    "Attic pass key",
+]
 BLOCK = 64
 LOGIT_ROWS = 512  # at once; a whole passage's logits would take gigabytes
 
@@ -80,11 +90,11 @@ def make_passage(tokenizer: Any, text: Sequence[int], length: int, seed: int) ->
 
     generator = random.Random(seed)
     notes, questions = [], []
-    for door in generator.sample(DOORS, len(DOORS)):
-        lead, key = f"The pass key of the {door} door is", generator.randrange(10_000, 100_000)
-        notes.append(encode(f"\n\n{lead} {key}. Remember it.\n\n"))
-        prompt = encode(f"\n\n{lead}")
-        questions.append((prompt, encode(f"\n\n{lead} {key}")[len(prompt) :]))
+    for label in generator.sample(LABELS, len(LABELS)):
+        key = generator.randrange(10_000, 100_000)
+        notes.append(encode(f"\n\n{label}: {key}. Remember it.\n\n"))
+        prompt = encode(f"\n\n{label}:")
+        questions.append((prompt, encode(f"\n\n{label}: {key}")[len(prompt) :]))
     reserved = sum(map(len, notes)) + max(len(prompt + answer) for prompt, answer in questions)
     room = length - reserved
     if room < 2 * len(notes):
