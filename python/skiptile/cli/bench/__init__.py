@@ -17,12 +17,14 @@ from . import (
     attention,
     report,
     rope,
+    rope_norm,
     sparse24,
     sparse24_linear,
     topk,
     topk_attention,
     video,
     video_attention,
+    video_model,
 )
 from .case import Case, matches
 from .measure import Result, measure
@@ -30,6 +32,7 @@ from .timing import Timer
 
 _FAMILIES = (
     rope,
+    rope_norm,
     attention,
     video,
     video_attention,
@@ -37,6 +40,7 @@ _FAMILIES = (
     topk_attention,
     sparse24,
     sparse24_linear,
+    video_model,
 )
 
 
