@@ -89,7 +89,9 @@ class PagedLayer(CacheLayerMixin):
         return self._in_columns(self.v)
 
     def update(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise ValueError("enable_topk: this cache was filled by top-k attention, and serves no other")
+        raise ValueError(
+            "enable_topk: this cache was filled by top-k attention, and serves no other"
+        )
 
     lazy_initialization = update
 

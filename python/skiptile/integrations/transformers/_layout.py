@@ -89,7 +89,8 @@ def make_layout(
     end = q_offset + q_length
     if can_wait_for(columns) and end > kv_length:
         raise ValueError(
-            f"enable_topk: the cache has room for {kv_length} tokens, but needs {int(end)}"
+            f"enable_topk: the cache or the mask has room for {kv_length} tokens, "
+            f"but needs {int(end)}"
         )
 
     real = (columns < end).expand(batch_size, -1)
