@@ -38,6 +38,34 @@ struct ApplyOptions {
 void apply(const Context& context, const Tensor& q, const std::optional<Tensor>& k,
            const Tensor& cos, const Tensor& sin, const ApplyOptions& options = {});
 
+// RMSNorm: x / sqrt(mean(x^2) + eps) * (weight + weight_offset). A tensor with no weight is not
+// normalised.
+struct Norm {
+  std::optional<Tensor> q_weight = {};  // [head_dim], or [heads * head_dim] across heads
+  std::optional<Tensor> k_weight = {};
+  float eps = 1e-6F;
+  bool across_heads = false;
+  float weight_offset = 0;
+};
+
+struct Tables {
+  Tensor cos;
+  Tensor sin;
+};
+
+// Where each token's finished k, and its v, also go.
+struct CacheWrite {
+  Tensor v;        // like k
+  Tensor k_pages;  // [pages, page_size, kv_heads, head_dim]
+  Tensor v_pages;
+  Tensor slots;  // q's token shape: page * page_size + row, or -1 for none
+};
+
+// Normalises q and k, rotates them as apply() does if there are tables, and fills the cache.
+void norm_apply(const Context& context, const Tensor& q, const std::optional<Tensor>& k,
+                const Norm& norm, const std::optional<Tables>& tables,
+                const ApplyOptions& options = {}, const std::optional<CacheWrite>& cache = {});
+
 // The sum of the lengths, each checked against the cache. Synchronises.
 int64_t prefill_rows(const Context& context, const Tensor& cache, const Tensor& lengths);
 

@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 
 from . import _checks, _native
-from ._arrays import ARRAY_TYPES, AnyArray, Array, empty, shape_of
+from ._arrays import ARRAY_TYPES, AnyArray, Array, empty, not_an_array, shape_of
 from ._dispatch import constant_when_compiled, define
 
-__all__ = ["apply_", "axis_map", "gather_decode", "gather_prefill"]
+__all__ = ["apply_", "axis_map", "gather_decode", "gather_prefill", "norm_apply_"]
 
 _apply = define(
     "rope.apply_",
     "rope_apply(Tensor(a!) q, Tensor(b!)? k, Tensor cos_sin, Tensor? sin, Tensor? positions, "
     "int[]? axes, Tensor? axes_tensor, str pairing) -> ()",
+)
+_norm_apply = define(
+    "rope.norm_apply_",
+    "rope_norm_apply(Tensor(a!) q, Tensor(b!)? k, Tensor? q_weight, Tensor? k_weight, float eps, "
+    "bool across_heads, float weight_offset, Tensor? cos_sin, Tensor? sin, Tensor? positions, "
+    "int[]? axes, Tensor? axes_tensor, str pairing, Tensor? v, Tensor(c!)? k_pages, "
+    "Tensor(d!)? v_pages, Tensor? slots) -> ()",
 )
 _prefill_rows = define(
     "rope.gather_prefill", "rope_prefill_rows(Tensor cache, Tensor lengths) -> SymInt"
@@ -41,6 +48,15 @@ def axis_map(layout: str, sections: Sequence[int]) -> list[int]:
     return list(_axis_map(layout, counts))
 
 
+def _cos_and_sin(operation: str, pair: Sequence[AnyArray]) -> Sequence[AnyArray]:
+    if len(pair) != 2:
+        raise ValueError(f"{operation}: cos_sin has {len(pair)} items, but needs (cos, sin)")
+    for table in pair:
+        if not isinstance(table, ARRAY_TYPES):
+            raise not_an_array(operation, "cos_sin", table)
+    return pair
+
+
 def apply_(
     q: AnyArray,
     k: AnyArray | None,
@@ -62,13 +78,54 @@ def apply_(
     """
     sin = None
     if isinstance(cos_sin, (tuple, list)):
-        if len(cos_sin) != 2:
-            raise ValueError(f"rope.apply_: cos_sin has {len(cos_sin)} items, but needs (cos, sin)")
-        cos_sin, sin = cos_sin
+        cos_sin, sin = _cos_and_sin("rope.apply_", cos_sin)
     if isinstance(axes, ARRAY_TYPES):
         _apply(q, k, cos_sin, sin, positions, None, axes, pairing)
     else:
         _apply(q, k, cos_sin, sin, positions, axes, None, pairing)
+
+
+def norm_apply_(
+    q: AnyArray,
+    k: AnyArray | None,
+    q_weight: AnyArray | None,
+    k_weight: AnyArray | None,
+    cos_sin: AnyArray | tuple[AnyArray, AnyArray] | None,
+    positions: AnyArray | None,
+    *,
+    eps: float = 1e-6,
+    across_heads: bool = False,
+    weight_offset: float = 0.0,
+    axes: Sequence[int] | AnyArray | None = None,
+    pairing: str = "half",
+    v: AnyArray | None = None,
+    cache: Sequence[AnyArray] | None = None,
+    slots: AnyArray | None = None,
+) -> None:
+    """RMSNorm and then `apply_`, in place and in one pass; k and v may also go to a paged cache.
+
+    Args:
+        q_weight, k_weight: [head_dim], or [heads * head_dim] if the mean is taken `across_heads`.
+            `weight_offset` is added to them. None leaves that tensor's norm out.
+        cos_sin: as for `apply_`. None leaves the rotation out.
+        v, cache, slots: v is like k. `cache` is a `topk.PagedCache`, or its (k, v). `slots` has
+            q's token shape and holds page * page_size + row, or -1 for a token that is not stored.
+    """
+    sin = k_pages = v_pages = axes_tensor = None
+    if isinstance(cos_sin, (tuple, list)):
+        cos_sin, sin = _cos_and_sin("rope.norm_apply_", cos_sin)
+    if isinstance(axes, ARRAY_TYPES):
+        axes, axes_tensor = None, axes
+    if cache is not None:
+        if not isinstance(cache, (tuple, list)) or len(cache) not in (2, 3):
+            raise TypeError(
+                f"rope.norm_apply_: cache is a {type(cache).__name__}, "
+                "but must be a topk.PagedCache or a pair (k, v)"
+            )
+        k_pages, v_pages = cache[0], cache[1]
+    norm = q_weight, k_weight, eps, across_heads, weight_offset
+    rotation = cos_sin, sin, positions, axes, axes_tensor, pairing
+    _norm_apply(q, k, *norm, *rotation, v, k_pages, v_pages, slots)
 
 
 def gather_prefill(

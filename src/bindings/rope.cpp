@@ -26,15 +26,23 @@ std::string axis_digits(std::string_view layout, ffi::Integers sections) {
   return digits;
 }
 
-void apply_to_table(const Checker& check, const Tensor& q, const OptionalTensor& k, Argument table,
-                    const ApplyOptions& options) {
+Tables halves_of(const Checker& check, Argument table) {
   check.tensor(table, 2);
   const Tensor& cos_sin = *table.tensor;
   const int64_t width = cos_sin.size(1);
   check.require(width % 2 == 0, table.name, " has ", width,
                 " columns, but needs an even number: cosines, then sines");
-  rotate(check, q, k, table.name, cos_sin.slice(1, 0, width / 2),
-         cos_sin.slice(1, width / 2, width), options);
+  return {cos_sin.slice(1, 0, width / 2), cos_sin.slice(1, width / 2, width)};
+}
+
+Tables tables_of(const Checker& check, const Tensor& cos_sin, const OptionalTensor& sin) {
+  return sin ? Tables{cos_sin, *sin} : halves_of(check, {"cos_sin", cos_sin});
+}
+
+Pairing pairing_named(const Checker& check, std::string_view name) {
+  check.require(name == "half" || name == "adjacent", "pairing is '", name,
+                "', but must be half or adjacent");
+  return name == "half" ? Pairing::kHalf : Pairing::kAdjacent;
 }
 
 void apply_any(const Context& context, const Tensor& q, const OptionalTensor& k,
@@ -42,12 +50,26 @@ void apply_any(const Context& context, const Tensor& q, const OptionalTensor& k,
                std::optional<ffi::Integers> axes, const OptionalTensor& axes_tensor,
                std::string_view pairing) {
   const Checker check("rope.apply_", context);
-  check.require(pairing == "half" || pairing == "adjacent", "pairing is '", pairing,
-                "', but must be half or adjacent");
-  const ApplyOptions options{positions, axes, axes_tensor,
-                             pairing == "half" ? Pairing::kHalf : Pairing::kAdjacent};
-  if (sin) return apply(context, q, k, cos_sin, *sin, options);
-  apply_to_table(check, q, k, {"cos_sin", cos_sin}, options);
+  const ApplyOptions options{positions, axes, axes_tensor, pairing_named(check, pairing)};
+  rotate(check, q, k, "cos_sin", tables_of(check, cos_sin, sin), options);
+}
+
+void norm_apply_any(const Context& context, const Tensor& q, const OptionalTensor& k,
+                    const OptionalTensor& q_weight, const OptionalTensor& k_weight, float eps,
+                    bool across_heads, float weight_offset, const OptionalTensor& cos_sin,
+                    const OptionalTensor& sin, const OptionalTensor& positions,
+                    std::optional<ffi::Integers> axes, const OptionalTensor& axes_tensor,
+                    std::string_view pairing, const OptionalTensor& v,
+                    const OptionalTensor& k_pages, const OptionalTensor& v_pages,
+                    const OptionalTensor& slots) {
+  const Checker check("rope.norm_apply_", context);
+  std::optional<CacheWrite> cache;
+  if (v && k_pages && v_pages && slots) cache = {*v, *k_pages, *v_pages, *slots};
+  check.require(cache || !(v || k_pages || v_pages || slots),
+                "v, cache and slots go together: give all three, or none");
+  norm_apply(context, q, k, {q_weight, k_weight, eps, across_heads, weight_offset},
+             cos_sin ? std::optional(tables_of(check, *cos_sin, sin)) : std::nullopt,
+             {positions, axes, axes_tensor, pairing_named(check, pairing)}, cache);
 }
 
 Tensor split_heads(const Checker& check, Argument flat, int64_t head_size) {
@@ -86,14 +108,15 @@ void apply_flat(const Context& context, const Tensor& q, const Tensor& k, const 
   } else {
     options.axes = std::span(axes).first(count);
   }
-  apply_to_table(check, split_heads(check, {"q", q}, head_size),
-                 split_heads(check, {"k", k}, head_size), {"cos_sin_cache", cos_sin}, options);
+  rotate(check, split_heads(check, {"q", q}, head_size), split_heads(check, {"k", k}, head_size),
+         "cos_sin_cache", halves_of(check, {"cos_sin_cache", cos_sin}), options);
 }
 
 }  // namespace
 
 SKIPTILE_EXPORT(rope_axis_map, axis_digits)
 SKIPTILE_EXPORT(rope_apply, apply_any)
+SKIPTILE_EXPORT(rope_norm_apply, norm_apply_any)
 SKIPTILE_EXPORT(rope_apply_flat, apply_flat)
 SKIPTILE_EXPORT(rope_prefill_rows, prefill_rows)
 SKIPTILE_EXPORT(rope_gather_prefill, gather_prefill)

@@ -8,29 +8,6 @@
 namespace skiptile::rope {
 namespace {
 
-Heads heads_of(const Tensor& x) {
-  return {x.data,
-          static_cast<int>(x.size(-2)),
-          x.rank == 4 ? x.stride(0) : 0,
-          x.stride(-3),
-          x.stride(-2),
-          x.stride(-1)};
-}
-
-void check_heads(const Checker& check, const Tensor& q, const std::optional<Tensor>& k) {
-  check.tensor({"q", q}, 3, 4);
-  check.dtype({"q", q}, kFloatTypes);
-  check.in_range("the number of tokens", q.size(-3) * (q.rank == 4 ? q.size(0) : 1), 0);
-  check.in_range("the number of heads of q", q.size(-2), 0, 1 << 15);
-  if (!k) return;
-  check.tensor({"k", k}, q.rank);
-  Tensor model = q;
-  model.shape[q.rank - 2] = k->size(-2);
-  check.shaped({"k", k}, shape_of(model));
-  check.same_dtype({"k", k}, {"q", q});
-  check.in_range("the number of heads of k", k->size(-2), 0, 1 << 15);
-}
-
 void check_tables(const Checker& check, const Tensor& q, const char* name, const Tensor& cos,
                   const Tensor& sin) {
   check.tensor({name, cos}, 2);
@@ -84,7 +61,22 @@ void bind_positions(const Checker& check, const Tensor& q, const ApplyOptions& o
   }
 }
 
-// The CPU refuses a bad position before anything is written.
+}  // namespace
+
+void check_heads(const Checker& check, const Tensor& q, const std::optional<Tensor>& k) {
+  check.tensor({"q", q}, 3, 4);
+  check.dtype({"q", q}, kFloatTypes);
+  check.in_range("the number of tokens", q.size(-3) * (q.rank == 4 ? q.size(0) : 1), 0);
+  check.in_range("the number of heads of q", q.size(-2), 0, 1 << 15);
+  if (!k) return;
+  check.tensor({"k", k}, q.rank);
+  Tensor model = q;
+  model.shape[q.rank - 2] = k->size(-2);
+  check.shaped({"k", k}, shape_of(model));
+  check.same_dtype({"k", k}, {"q", q});
+  check.in_range("the number of heads of k", k->size(-2), 0, 1 << 15);
+}
+
 void check_positions(const ApplyParams& params) {
   std::array<bool, kMaxAxes> used{};
   for (int frequency = 0; frequency < params.frequencies; ++frequency) {
@@ -100,18 +92,15 @@ void check_positions(const ApplyParams& params) {
   }
 }
 
-}  // namespace
-
-void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
-            const char* table_name, const Tensor& cos, const Tensor& sin,
-            const ApplyOptions& options) {
-  const Context& context = check.context();
-  check_heads(check, q, k);
+ApplyParams describe_rotation(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
+                              const char* table_name, const Tables& tables,
+                              const ApplyOptions& options) {
+  const auto& [cos, sin] = tables;
   check_tables(check, q, table_name, cos, sin);
 
   ApplyParams params{};
-  params.q = heads_of(q);
-  if (k) params.k = heads_of(*k);
+  params.q = Heads(q);
+  if (k) params.k = Heads(*k);
   params.dtype = q.dtype;
   params.all_tokens = static_cast<int>(q.size(-3) * (q.rank == 4 ? q.size(0) : 1));
   params.tokens = Divisor(q.size(-3));
@@ -127,8 +116,16 @@ void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& 
       check.fault("positions holds {} for token {} of batch entry {}, but cos_sin has {} rows");
   params.bad_axis = check.fault("axes holds {}, but positions has {} axes");
   bind_positions(check, q, options, params);
-  check.disjoint({{"q", q}, {"k", k}}, {{table_name, cos},
-                                        {table_name, sin},
+  return params;
+}
+
+void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
+            const char* table_name, const Tables& tables, const ApplyOptions& options) {
+  const Context& context = check.context();
+  check_heads(check, q, k);
+  const ApplyParams params = describe_rotation(check, q, k, table_name, tables, options);
+  check.disjoint({{"q", q}, {"k", k}}, {{table_name, tables.cos},
+                                        {table_name, tables.sin},
                                         {"positions", options.positions},
                                         {"axes", options.axes_tensor}});
 
@@ -140,7 +137,7 @@ void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& 
 
 void apply(const Context& context, const Tensor& q, const std::optional<Tensor>& k,
            const Tensor& cos, const Tensor& sin, const ApplyOptions& options) {
-  rotate(Checker("rope.apply_", context), q, k, "cos_sin", cos, sin, options);
+  rotate(Checker("rope.apply_", context), q, k, "cos_sin", {cos, sin}, options);
 }
 
 }  // namespace skiptile::rope

@@ -16,6 +16,15 @@ struct Heads {
   int64_t head_stride = 0;
   int64_t channel_stride = 1;
 
+  Heads() = default;
+  explicit Heads(const Tensor& x)
+      : data(x.data),
+        count(static_cast<int>(x.size(-2))),
+        batch_stride(x.rank == 4 ? x.stride(0) : 0),
+        token_stride(x.stride(-3)),
+        head_stride(x.stride(-2)),
+        channel_stride(x.stride(-1)) {}
+
   SKIPTILE_HD int64_t offset(int64_t batch, int64_t token, int64_t head) const {
     return batch * batch_stride + token * token_stride + head * head_stride;
   }
@@ -69,10 +78,19 @@ struct ApplyParams {
   }
 };
 
+void check_heads(const Checker& check, const Tensor& q, const std::optional<Tensor>& k);
+
+// Checks the other arguments of a rotation, but for their overlap and their values.
+ApplyParams describe_rotation(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
+                              const char* table_name, const Tables& tables,
+                              const ApplyOptions& options);
+
+// The CPU refuses a bad position before anything is written.
+void check_positions(const ApplyParams& params);
+
 // apply(), for a caller that has its own name for the table.
 void rotate(const Checker& check, const Tensor& q, const std::optional<Tensor>& k,
-            const char* table_name, const Tensor& cos, const Tensor& sin,
-            const ApplyOptions& options);
+            const char* table_name, const Tables& tables, const ApplyOptions& options);
 
 void run_cuda(const Context& context, const ApplyParams& params);
 template <Isa>

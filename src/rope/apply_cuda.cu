@@ -3,7 +3,7 @@
 // layout and table stride runs at the same speed.
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
-#include "rope/apply.h"
+#include "rope/rotation.cuh"
 
 namespace skiptile::rope {
 namespace {
@@ -11,12 +11,6 @@ namespace {
 constexpr int kHeadsInFlight = 2;
 constexpr int kBlockThreads = 128;
 constexpr int kMaxTokenThreads = 256;  // unless one head alone needs more
-
-__device__ __forceinline__ void turn(float& x, float& y, float cos, float sin) {
-  const float turned_x = fmaf(x, cos, -(y * sin));
-  y = fmaf(y, cos, x * sin);
-  x = turned_x;
-}
 
 // A thread's share of a head: a vector from each half of the rotated channels. Both pairings find
 // whole pairs in it, so they share their loads and stores.
@@ -103,17 +97,7 @@ __device__ bool gather_angles(const ApplyParams& params, int batch, int token, i
     const int frequency = Piece::frequency(at, params.frequencies);
     const int64_t row = params.row_of(params.axis_of(frequency), batch, token);
     if (row < 0) return false;
-    const int64_t at_cos = row * params.cos.row_stride + frequency * params.cos.column_stride;
-    const int64_t at_sin = row * params.sin.row_stride + frequency * params.sin.column_stride;
-    // One branch around both loads, so that they fly together.
-    const auto read = [&](DType dtype) {
-      return float2{load_float(params.cos.data, dtype, at_cos),
-                    load_float(params.sin.data, dtype, at_sin)};
-    };
-    angles[Piece::slot(at, pieces)] = params.table_dtype == DType::kFloat32 ? read(DType::kFloat32)
-                                      : params.table_dtype == DType::kBFloat16
-                                          ? read(DType::kBFloat16)
-                                          : read(DType::kFloat16);
+    angles[Piece::slot(at, pieces)] = read_angle(params, row, frequency);
   }
   return true;
 }
@@ -131,11 +115,7 @@ __global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxT
   const unsigned index = blockIdx.x * blockDim.y + threadIdx.y;
   const bool active = index < params.all_tokens;
   const auto [batch, token] = params.tokens.divide(active ? index : 0);
-  // The angles wait on two loads in a row, so the first goes out before all the others.
-  if (params.positions.present() && threadIdx.x < params.axis_count) {
-    const void* position = params.positions.address(threadIdx.x, batch, token);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(position));
-  }
+  prefetch_positions(params, batch, token);
 
   const auto [lane, piece] = pieces.divide(threadIdx.x);
   const int first_head = blockIdx.y * kHeadsInFlight * lanes + lane;

@@ -63,6 +63,34 @@ def make_rope_with_axes_tensor(size, dtype):
     }
 
 
+def make_norm(size, dtype):
+    """Heads of 2 and -2 have a root mean square of 2, so the norm is nearly exact."""
+    return {
+        **make_rope(size, dtype),
+        "q": 4 * integers((size, 5, 4, 64), dtype, 0, 2) - 2,
+        "k": 4 * integers((size, 5, 2, 64), dtype, 0, 2) - 2,
+        "v": integers((size, 5, 2, 64), dtype),
+        "q_weight": integers(64, dtype),
+        "k_weight": integers(64, dtype),
+        "k_pages": integers((size + 1, 5, 2, 64), dtype),
+        "v_pages": integers((size + 1, 5, 2, 64), dtype),
+        "slots": np.random.permutation(5 * size).reshape(size, 5).astype(np.int32) - 1,
+    }
+
+
+def norm_apply(k_pages, v_pages, **arguments):
+    rope.norm_apply_(**arguments, eps=0.0, axes=AXES, cache=(k_pages, v_pages))
+
+
+def normed(q, k, v, q_weight, k_weight, k_pages, v_pages, slots, **tables):
+    q, k = (
+        rotated(reference.rope.rms_norm(x, weight, eps=0), **tables)
+        for x, weight in ((q, q_weight), (k, k_weight))
+    )
+    pages = (reference.rope.write_slots(*pair, slots) for pair in ((k_pages, k), (v_pages, v)))
+    return tuple(x.view(Inexact) for x in (q, k, *pages))
+
+
 def make_flat_rope(size, dtype):
     return {
         "q": integers((5 * size, 256), dtype),
@@ -228,6 +256,14 @@ EXAMPLES = [
         ),
         lambda q, **tables: reference.rope.apply(q, **tables, pairing="adjacent"),
         in_place=("q",),
+    ),
+    Example(
+        "norm_apply",
+        "rope.norm_apply_",
+        make_norm,
+        norm_apply,
+        normed,
+        in_place=("q", "k", "k_pages", "v_pages"),
     ),
     Example(
         "gather_prefill",

@@ -19,6 +19,7 @@ from helpers import (
     Arena,
     assert_same_bits,
     assert_same_values,
+    numpy_dtype,
     on,
     raises,
     random_bits,
@@ -53,6 +54,21 @@ def bad_plain_position():
         rope.apply_(k=None, **arguments)
 
     return Case("rope.apply_", call, arrays, {"q": q}, ("positions", 77))
+
+
+def bad_norm_index(name, value):
+    """The token stays as it is, and reaches no slot. In bf16, the results are exact."""
+    example = example_named("norm_apply")
+    arrays = example.arrays(dtype=numpy_dtype("bfloat16"))
+    arrays["q_weight"][:] = arrays["k_weight"][:] = 1
+    arrays["cos_sin"][:] = [0] * 32 + [1] * 32
+    slots = arrays["slots"].copy()
+    slots[2, 3] = -1
+    skipped = dict(zip(example.in_place, example.expected(arrays | {"slots": slots}), strict=True))
+    skipped["q"][2, 3], skipped["k"][2, 3] = arrays["q"][2, 3], arrays["k"][2, 3]
+    arrays[name] = arrays[name].astype(np.int64)
+    arrays[name][..., 2, 3] = value
+    return Case(example.operation, example.call, arrays, skipped, (name, value))
 
 
 def bad_axis(axis):
@@ -154,6 +170,10 @@ CASES = {
     "position_negative": lambda: bad_position(-1, np.int32),
     "position_past_32_bits": lambda: bad_position(2**32 + 1, np.int64),
     "position_without_axes": bad_plain_position,
+    "norm_position": lambda: bad_norm_index("positions", CACHE_ROWS),
+    "slot_past_the_cache": lambda: bad_norm_index("slots", 20),
+    "slot_negative": lambda: bad_norm_index("slots", -2),
+    "slot_past_32_bits": lambda: bad_norm_index("slots", 2**32 + 1),
     "axis_absent": lambda: bad_axis(3),
     "axis_negative": lambda: bad_axis(-1),
     "axis_past_8_bits": lambda: bad_axis(256),

@@ -58,6 +58,34 @@ def apply(
     return rotated
 
 
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike,
+    *,
+    eps: float = 1e-6,
+    across_heads: bool = False,
+    weight_offset: float = 0.0,
+) -> NDArray[np.float64]:
+    """x [..., heads, head_dim] over the root of its mean square, times the weight."""
+    values = np.asarray(x, np.float64)
+    dims = (-2, -1) if across_heads else (-1,)
+    factors = np.asarray(weight, np.float64).reshape(values.shape[dims[0] :]) + weight_offset
+    count = max(factors.size, 1)
+    normed: NDArray[np.float64] = values / np.sqrt(
+        (values**2).sum(dims, keepdims=True) / count + eps
+    )
+    return normed * factors
+
+
+def write_slots(pages: ArrayLike, x: ArrayLike, slots: ArrayLike) -> NDArray[np.float64]:
+    """pages [pages, page_size, heads, head_dim], with each token of x in its slot but for -1."""
+    written, tokens, places = np.array(pages, np.float64), np.asarray(x), np.asarray(slots)
+    for token in np.ndindex(places.shape):
+        if places[token] != -1:
+            written[divmod(places[token], written.shape[1])] = tokens[token]
+    return written
+
+
 def _checked_lengths(lengths: ArrayLike, rows: int) -> list[int]:
     counts = [int(length) for length in np.asarray(lengths)]
     if any(not 0 <= count <= rows for count in counts):

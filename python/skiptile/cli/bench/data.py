@@ -36,3 +36,9 @@ def beyond_cpu_cache() -> int:
             kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
             sizes[(cache / "shared_cpu_list").read_text()] = 1024 * kibibytes
     return min(max(2 * sum(sizes.values()), 64 * _MIB), 1024 * _MIB)
+
+
+def cos_sin(rows: int, frequencies: int, device: str) -> torch.Tensor:
+    """True cosines and sines, so that rotating again and again neither overflows nor decays."""
+    angles = 2 * torch.pi * torch.rand(rows, frequencies, device=device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)

@@ -44,12 +44,6 @@ _ROTATIONS: dict[str, dict[str, Rotation]] = {
 }
 
 
-def _cos_sin(rows: int, frequencies: int, device: str) -> Tensor:
-    """True cosines and sines, so that rotating again and again neither overflows nor decays."""
-    angles = 2 * torch.pi * torch.rand(rows, frequencies, device=device)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
-
-
 def _rotated_bytes_per_token(model: RopeModel) -> int:
     return (model.heads + model.kv_heads) * 2 * model.frequencies * torch.bfloat16.itemsize
 
@@ -58,7 +52,7 @@ def packed_qkv(device: str, model: RopeModel, tokens: int) -> Workload:
     heads = [model.heads, model.kv_heads, model.kv_heads]
     qkv = data.random(tokens, sum(heads), model.head_dim, device=device)
     q, k, _ = qkv.split_with_sizes(heads, dim=1)
-    cos_sin = _cos_sin(_MAX_POSITION, model.frequencies, device).bfloat16()
+    cos_sin = data.cos_sin(_MAX_POSITION, model.frequencies, device).bfloat16()
     positions = torch.randint(min(tokens, _MAX_POSITION), (3, tokens), device=device)
     axes = rope.axis_map(model.layout, model.sections)
     axis_of_column = torch.tensor(axes + axes, device=device)
@@ -87,7 +81,7 @@ def packed_qkv(device: str, model: RopeModel, tokens: int) -> Workload:
 def per_token_tables(device: str, model: VideoModel, tokens: int) -> Workload:
     qk = data.random(2, model.batch, tokens, model.heads, model.head_dim, device=device)
     q, k = qk.unbind()
-    cos, sin = _cos_sin(tokens, model.head_dim // 2, device).chunk(2, dim=1)
+    cos, sin = data.cos_sin(tokens, model.head_dim // 2, device).chunk(2, dim=1)
 
     def run() -> Tensor:
         rope.apply_(q, k, (cos, sin), None, pairing="adjacent")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ... import reference, rope
 from ..models import ROPE_MODELS, RopeModel
 from .arrays import Arrays, to_float64
-from .check import Check, Verdict, bit_exact, within_rounding
+from .check import Check, Verdict, bit_exact, first_failure, within_rounding
 from .inputs import Inputs
 
 
@@ -86,6 +86,24 @@ def _per_token_tables(inputs: Inputs, arrays: Arrays) -> Verdict:
     return _rotation_verdict(q, before, expected)
 
 
+def _norm_and_cache(inputs: Inputs, arrays: Arrays) -> Verdict:
+    tokens, kv_heads, head_dim = inputs.k.shape
+    q, k, v = (arrays.put(x) for x in (inputs.q, inputs.k, inputs.v))
+    weight = arrays.put(np.linspace(0.5, 1.5, head_dim))
+    cos_sin = arrays.put(_cos_sin(tokens, head_dim // 2))
+    empty = np.zeros((tokens, 2, kv_heads, head_dim))
+    cache = arrays.put(empty), arrays.put(empty)
+    slots = np.arange(tokens, dtype=np.int32)[::-1] * 2 - 1  # the last token pads
+
+    cos, sin = np.split(to_float64(cos_sin), 2, axis=1)
+    normed = [reference.rope.rms_norm(to_float64(x), to_float64(weight)) for x in (q, k)]
+    new_q, new_k = (reference.rope.apply(x, cos, sin, None) for x in normed)
+    stored = [reference.rope.write_slots(empty, x, slots) for x in (new_k, to_float64(v))]
+    rope.norm_apply_(q, k, weight, weight, cos_sin, None, v=v, cache=cache, slots=arrays.put(slots))
+    pairs = zip((q, k, *cache), (new_q, new_k, *stored), strict=True)
+    return first_failure(*(_rotation_verdict(result, wanted, wanted) for result, wanted in pairs))
+
+
 def _gather(inputs: Inputs, arrays: Arrays, name: str) -> Verdict:
     cache = arrays.put(inputs.k[:, 0])
     rows = len(cache)
@@ -102,5 +120,6 @@ def checks(inputs: Inputs, arrays: Arrays) -> Iterator[Check]:
     for model in ROPE_MODELS:
         yield Check("rope.apply_", f"as {model.name}", partial(_packed_qkv, inputs, arrays, model))
     yield Check("rope.apply_", "video, fp32 tables", partial(_per_token_tables, inputs, arrays))
+    yield Check("rope.norm_apply_", "into a paged cache", partial(_norm_and_cache, inputs, arrays))
     for name in ("gather_prefill", "gather_decode"):
         yield Check(f"rope.{name}", "5 lengths, one 0", partial(_gather, inputs, arrays, name))
