@@ -10,7 +10,7 @@ HAS_GPU = $(shell command -v nvcc >/dev/null && nvidia-smi -L >/dev/null 2>&1 &&
 HAS_GTEST = $(shell $(CXX) -x c++ -E -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo yes)
 GTEST := $(abspath $(BUILD))-gtest/usr
 export CMAKE_PREFIX_PATH := $(CMAKE_PREFIX_PATH):$(GTEST)
-CXX_SOURCES = $(shell find include src tests/cpp -regex '.*\.\(h\|cpp\|cu\|cuh\)')
+CXX_SOURCES = $(shell find include src tests/cpp examples -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 TIDY_SOURCES ?= $(filter %.cpp,$(CXX_SOURCES))
 JOBS ?= $(shell nproc)
 

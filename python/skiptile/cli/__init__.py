@@ -30,7 +30,12 @@ def _bench(options: argparse.Namespace) -> int:
     from . import bench
 
     return bench.run(
-        options.device, options.only, options.skip_baseline, options.json, options.tensors
+        options.device,
+        options.only,
+        options.skip_baseline,
+        options.json,
+        options.tensors,
+        options.plot,
     )
 
 
@@ -113,6 +118,9 @@ def _parser() -> argparse.ArgumentParser:
         const="-",
         metavar="FILE",
         help="write every measurement to FILE, or to standard output in place of the table",
+    )
+    command.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the speed-ups, as .png, .svg or .pdf"
     )
     command.set_defaults(run=_bench)
 

@@ -3,6 +3,7 @@
 A family is a module with `cases(device)`, listed in `_FAMILIES`.
 """
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..demo.inputs import Inputs
 from ..errors import UsageError
 from . import (
     attention,
+    plot,
     report,
     rope,
     rope_norm,
@@ -89,21 +91,28 @@ def run(
     skipped_baselines: Sequence[str],
     json_target: str | None,
     tensor_file: Path | None = None,
+    plot_file: Path | None = None,
 ) -> int:
     """`json_target` is a file name, or "-" for standard output."""
     device = devices.choose(requested_device)
     cases = _select(device, patterns, tensor_file)
     json_file = None if json_target is None or json_target == "-" else Path(json_target)
-    if json_file:
-        _check_writable(json_file)
+    for path in filter(None, (json_file, plot_file)):
+        _check_writable(path)
+    if plot_file:
+        plot.check_possible(plot_file)
     results = _measure_all(cases, device, skipped_baselines)
+    document = report.document(results, device)
+    text = json.dumps(document, indent=2)
     if json_target == "-":
-        print(report.to_json(results, device))
+        print(text)
     else:
         report.print_table(results, device)
-    if json_file:
-        try:
-            json_file.write_text(report.to_json(results, device) + "\n")
-        except OSError as error:
-            raise UsageError(f"cannot write {json_file}: {error.strerror}") from None
+    try:
+        if json_file:
+            json_file.write_text(text + "\n")
+        if plot_file:
+            plot.draw(document, plot_file)
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename or 'a file'}: {error.strerror}") from None
     return 1 if any(result.skiptile.error for result in results) else 0

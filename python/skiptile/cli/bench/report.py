@@ -1,6 +1,5 @@
 """The benchmark's results, as a table and as JSON."""
 
-import json
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -125,6 +124,7 @@ def print_table(results: Sequence[Result], device: str) -> None:
 def _record(result: Result, device: str) -> dict[str, object]:
     return {
         "name": result.case.name,
+        "group": result.case.group or None,
         "shape": result.shape,
         "output": result.output,
         "method": timing.describe(device, result.case.method),
@@ -142,8 +142,8 @@ def _record(result: Result, device: str) -> dict[str, object]:
     }
 
 
-def to_json(results: Sequence[Result], device: str) -> str:
-    document = {
+def document(results: Sequence[Result], device: str) -> dict[str, object]:
+    return {
         "skiptile": __version__,
         "pytorch": str(torch.__version__),
         "device": device,
@@ -154,4 +154,3 @@ def to_json(results: Sequence[Result], device: str) -> str:
             for name, group in _groups(results).items()
         ],
     }
-    return json.dumps(document, indent=2)
