@@ -55,7 +55,7 @@ def _inputs(device: str, model: VideoModel, config: Any) -> dict[str, Tensor]:
 def two_blocks(device: str, model: VideoModel) -> Workload:
     """A sparse step of HunyuanVideo with one dual-stream and one single-stream block."""
     # Importing diffusers takes seconds, which the other cases should not pay.
-    from diffusers.models.transformers import HunyuanVideoTransformer3DModel
+    from diffusers import HunyuanVideoTransformer3DModel
 
     from ...integrations.diffusers import enable_sparse_attention
 
