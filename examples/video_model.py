@@ -33,13 +33,14 @@ def tiny_pipeline(device: str, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]
     components: dict[str, Any] = {
         "transformer": diffusers.WanTransformer3DModel(
             num_attention_heads=2, num_layers=2, text_dim=TINY_TEXT_DIM, ffn_dim=256
-        ).type(dtype),
+        ),
         "vae": diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
         "tokenizer": None,
         "text_encoder": None,
     }
     pipe: Any = diffusers.WanPipeline(**components)
+    pipe.transformer.type(dtype)
     prompt, negative = torch.randn(2, 1, 8, TINY_TEXT_DIM, device=device)
     embeddings = {"prompt_embeds": prompt, "negative_prompt_embeds": negative}
     return pipe.to(device), {**TINY_VIDEO, **embeddings}
