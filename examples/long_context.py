@@ -163,8 +163,8 @@ def run(options: argparse.Namespace) -> None:
     text = read_text(options.text_file)
     model, tokenizer = load(options.model, options.device)
     try:
-        for config in filter(None, configs.values()):
-            enable_topk(model, config)  # a refusal should not wait for the dense pass
+        for sparse in filter(None, configs.values()):
+            enable_topk(model, sparse)  # a refusal should not wait for the dense pass
     except ValueError as error:
         raise InputError(error) from None
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("helpers", "attention_helpers", "linear_helpers", "topk_helpers")
-pytest.register_assert_rewrite("diffusers_helpers")
+pytest.register_assert_rewrite("diffusers_helpers", "transformers_helpers")
 
 from helpers import BACK_ENDS  # noqa: E402
 

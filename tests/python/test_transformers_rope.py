@@ -16,6 +16,7 @@ from transformers_helpers import (
     assert_same_in_fp32,
     generate,
     mask_without,
+    narrow_,
     random_tokens,
     tiny_model,
     tiny_vision_language_model,
@@ -69,9 +70,7 @@ def test_with_topk_is_as_accurate_as_stock_in_bf16(device, name):
     stock = tiny_model(name, attn_implementation="eager")
     inputs = random_tokens(2, 70), unequal_axes(2, 70)
     exact = hidden_states(stock, *inputs)
-    stock.to(device)
-    for parameter in stock.parameters():  # as from_pretrained does, keep the frequencies in fp32
-        parameter.data = parameter.data.bfloat16()
+    narrow_(stock, device, torch.bfloat16)
     actual = hidden_states(with_topk(fused(stock), EVERY_BLOCK), *inputs)
     assert_as_accurate(actual, hidden_states(stock, *inputs), exact)
 

@@ -19,6 +19,7 @@ from transformers_helpers import (
     assert_same_in_fp32,
     generate,
     mask_without,
+    narrow_,
     random_tokens,
     tiny_model,
     unequal_axes,
@@ -29,13 +30,9 @@ from transformers_helpers import (
 from skiptile import reference, topk
 from skiptile.integrations.transformers import enable_topk
 
-NONE, LEFT, RIGHT, HOLES, ALL = (
-    slice(0),
-    slice(37),
-    slice(-21, None),
-    slice(50, 120, 3),
-    slice(None),
-)
+# Where a row's padding is.
+NONE, LEFT, RIGHT = slice(0), slice(37), slice(-21, None)
+HOLES, ALL = slice(50, 120, 3), slice(None)
 
 
 def new_cache(kind, model, capacity):
@@ -74,7 +71,7 @@ def test_halves_are_as_accurate_as_stock(device, name, dtype):
     model = tiny_model(name, attn_implementation="eager")
     tokens, mask = random_tokens(2, 150), mask_without(150, NONE, LEFT)
     exact = model(tokens, mask).logits[mask.bool()]
-    model.to(device, dtype)
+    narrow_(model, device, dtype)
     stock, actual = (
         logits_in_chunks(each, tokens, mask, [148, 1, 1], transformers.DynamicCache())[mask.bool()]
         for each in (model, with_topk(model, EVERY_BLOCK))

@@ -108,6 +108,12 @@ def mask_without(columns, *gaps):
     return mask
 
 
+def narrow_(model, device, dtype):
+    """As from_pretrained does, this keeps the rotary frequencies in fp32."""
+    for parameter in model.to(device).parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
 def with_topk(model, config=SMALL):
     model = copy.deepcopy(model)
     enable_topk(model, config)

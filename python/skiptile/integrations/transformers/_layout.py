@@ -71,7 +71,7 @@ def make_layout(
     q_length: int,
     kv_length: int,
     q_offset: int | torch.Tensor,
-    mask_function: Callable[..., torch.Tensor],
+    mask_function: Callable[..., Any],
     attention_mask: torch.Tensor | Layout | None,
     device: torch.device,
     local_size: int | None = None,
