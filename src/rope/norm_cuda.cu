@@ -5,6 +5,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
+#include "cuda/ptx/async_copy.cuh"
 #include "rope/norm.h"
 #include "rope/rotation.cuh"
 
@@ -134,8 +135,7 @@ __device__ __forceinline__ Piece<kType>& piece_at(void* data, int64_t offset) {
 
 __device__ __forceinline__ void prefetch_factors(const NormWeight& weight, int64_t offset) {
   const int bytes = weight.dtype == DType::kFloat32 ? 4 : 2;
-  asm volatile(
-      "prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(weight.data) + offset * bytes));
+  ptx::prefetch_to_l1(static_cast<const char*>(weight.data) + offset * bytes);
 }
 
 __device__ __forceinline__ void read_factors(const NormParams& params, const NormWeight& weight,
@@ -211,6 +211,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   __shared__ alignas(16) float2 angles[angle_slot(kPiece * gpu::kWarpSize / 2)];
   const auto [batch, token] = params.rotation.tokens.divide(blockIdx.x);
   prefetch_positions(params.rotation, batch, token);
+  if (params.slots.present()) ptx::prefetch_to_l1(params.slots.address(batch, token));
   // The shuffle tells the compiler that a warp agrees on it.
   const Item group(warps, __shfl_sync(gpu::kAllLanes,
                                       (blockIdx.y * blockDim.x + threadIdx.x) / gpu::kWarpSize, 0));
@@ -231,8 +232,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const bool normed = group.normed(params);
   const int64_t first_factor = first * weight.head_stride + channel;
   if (normed && count > 0) prefetch_factors(weight, first_factor);
-  const int slot = params.slot_of(batch, token);
   const bool good = gather_angles(params.rotation, batch, token, angles);
+  const int slot = params.slot_of(batch, token);
   if (!__syncthreads_and(good && slot != NormParams::kBadSlot)) return;
 
   float all_squares = 0;

@@ -267,7 +267,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int key = lesser<int>(first_key + threadIdx.x, keys.end - 1);
   const float* logits = kept_logits(plan, place, key);
   for (int pair = 0; pair < plan.kept_pairs; pair += 8) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(logits + pair));
+    ptx::prefetch_to_l1(logits + pair);
   }
   merge_sums(params, place, log2_sums);
   __syncthreads();
