@@ -249,6 +249,21 @@ def test_autocast_gives_the_kernels_one_dtype():
 
 
 @on("cuda")
+def test_layers_may_be_on_different_devices(device):
+    accelerate = pytest.importorskip("accelerate")
+    stock = tiny_model(attn_implementation="eager")
+    tokens, mask = random_tokens(2, 60), mask_without(60, LEFT, HOLES)
+    exact = stock(tokens, mask).logits[mask.bool()]
+    narrow_(stock, "cpu", torch.float16)
+    model = with_topk(stock, EVERY_BLOCK)
+    for module, place in ((model.model.layers[1], device), (model.model.norm, "cpu")):
+        hook = accelerate.hooks.AlignDevicesHook(place, place_submodules=True)
+        accelerate.hooks.add_hook_to_module(module, hook)
+    actual = logits_in_chunks(model, tokens, mask, [59, 1], transformers.DynamicCache())
+    assert_as_accurate(actual[mask.bool()], stock(tokens, mask).logits[mask.bool()], exact)
+
+
+@on("cuda")
 def test_a_step_on_a_static_cache_replays_in_a_graph(device):
     model = with_topk(tiny_model()).to(device, torch.float16)
     tokens = random_tokens(2, 204).to(device)
