@@ -13,6 +13,7 @@ namespace skiptile::rope {
 namespace {
 
 constexpr int kPiece = 8;
+constexpr int kTokensAhead = 512;  // about a wave of blocks
 constexpr int kMaxThreads = 1024;
 constexpr int kUsualThreads = 256;  // the most, unless a norm across heads needs one block
 
@@ -227,6 +228,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 #pragma unroll
   for (int at = 0; at < kHeld; ++at) {
     if (at < count) held[at] = piece_at<kType>(tensor.data, start + at * tensor.head_stride);
+  }
+  // Registers allow too few loads in flight, so a later block's heads start toward L2 now.
+  if (token + kTokensAhead < params.rotation.tokens.value()) {
+    const int64_t later = start + kTokensAhead * tensor.token_stride;
+#pragma unroll
+    for (int at = 0; at < kHeld; ++at) {
+      if (at < count) {
+        ptx::prefetch_to_l2(&piece_at<kType>(tensor.data, later + at * tensor.head_stride));
+      }
+    }
   }
   const NormWeight& weight = group.weight(params);
   const bool normed = group.normed(params);

@@ -1,6 +1,7 @@
 // What the GPU's rotating kernels share.
 #pragma once
 
+#include "cuda/ptx/async_copy.cuh"
 #include "rope/apply.h"
 
 namespace skiptile::rope {
@@ -15,8 +16,7 @@ __device__ __forceinline__ void turn(float& x, float& y, float cos, float sin) {
 __device__ __forceinline__ void prefetch_positions(const ApplyParams& params, int batch,
                                                    int token) {
   if (params.positions.present() && threadIdx.x < params.axis_count) {
-    const void* position = params.positions.address(threadIdx.x, batch, token);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(position));
+    ptx::prefetch_to_l2(params.positions.address(threadIdx.x, batch, token));
   }
 }
 

@@ -48,6 +48,7 @@ std::optional<Tensor> merged(const Tensor& tensor, int dims) {
 }
 
 // Leading dimensions that no one stride walks are taken an index at a time.
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the rank
 void run_merged(const Context& context, LinearParams& params, const Tensor& x, const Tensor& out,
                 const std::optional<Tensor>& x_scale) {
   const int dims = x.rank - 1;

@@ -44,8 +44,8 @@ def draw(document: Mapping[str, Any], path: Path) -> None:
         colour = _FASTER if least >= 1 else _SLOWER
         axes.barh(row, max(most, 1) - 1, left=1, height=0.7, color=_FASTER, alpha=0.3)
         axes.barh(row, least - 1, left=1, height=0.7, color=colour)
-        ends = dict([ranked[0], ranked[-1]])
-        label = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in ends.items())
+        ends = {f"{ratio:.2f}x": name for name, ratio in (ranked[0], ranked[-1])}
+        label = "; ".join(f"{ratio} {name}" for ratio, name in ends.items())
         axes.annotate(
             label, (max(most, 1), row), (5, 0), textcoords="offset points", va="center", size=9
         )
