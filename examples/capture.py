@@ -9,7 +9,6 @@ Needs PyTorch and transformers.
 """
 
 import argparse
-import codecs
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +20,9 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from skiptile.cli.errors import UsageError
+from skiptile.cli.text_file import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TEXT = """\
@@ -35,31 +37,8 @@ and by noon the sky was so clear that nobody in the office believed her.
 """
 
 
-class CaptureError(Exception):
-    """A problem that the user can fix."""
-
-
 class _LayerReached(Exception):
     """Ends the forward pass early: later layers cannot change what was captured."""
-
-
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 or UTF-16 file, with plain newlines and no byte order mark."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise CaptureError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data:
-        # UTF-16 with no mark: the zeros are the high bytes of spaces and Latin letters.
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise CaptureError(f"{path} is neither UTF-8 nor UTF-16 text") from None
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -72,7 +51,7 @@ def load(name: str) -> tuple[Any, Any]:
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise CaptureError(f"cannot load the model {name}: {reason}") from None
+        raise UsageError(f"cannot load the model {name}: {reason}") from None
 
 
 def choose_layer(model: Any, layer: int | None) -> int:
@@ -80,7 +59,7 @@ def choose_layer(model: Any, layer: int | None) -> int:
     if layer is None:
         return layers // 2
     if not 0 <= layer < layers:
-        raise CaptureError(f"--layer is {layer}, but the model has layers 0 to {layers - 1}")
+        raise UsageError(f"--layer is {layer}, but the model has layers 0 to {layers - 1}")
     return layer
 
 
@@ -93,7 +72,7 @@ def capture(model: Any, token_ids: Sequence[int], layer: int) -> dict[str, torch
             return sdpa_attention_forward(module, q, k, v, *arguments, **keywords)
         linears = [child for child in module.modules() if isinstance(child, torch.nn.Linear)]
         if not linears:
-            raise CaptureError(f"the attention of layer {layer} has no torch.nn.Linear to save")
+            raise UsageError(f"the attention of layer {layer} has no torch.nn.Linear to save")
         tensors.update(q=q[0].transpose(0, 1), k=k[0].transpose(0, 1), v=v[0].transpose(0, 1))
         tensors["weight"] = linears[0].weight.detach()
         raise _LayerReached
@@ -109,7 +88,7 @@ def capture(model: Any, token_ids: Sequence[int], layer: int) -> dict[str, torch
         return {name: tensor.bfloat16().contiguous() for name, tensor in tensors.items()}
     finally:
         model.set_attn_implementation(original)
-    raise CaptureError(f"layer {layer} does not go through transformers' attention interface")
+    raise UsageError(f"layer {layer} does not go through transformers' attention interface")
 
 
 def save(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str]) -> None:
@@ -122,19 +101,19 @@ def save(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str])
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise CaptureError(f"cannot write {path}: {error.strerror}") from None
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
 
 
 def run(options: argparse.Namespace) -> None:
     if options.tokens < 1:
-        raise CaptureError(f"--tokens is {options.tokens}, but must be at least 1")
+        raise UsageError(f"--tokens is {options.tokens}, but must be at least 1")
     if options.output.is_dir() or not options.output.parent.is_dir():
-        raise CaptureError(f"cannot write {options.output}: name a file in a folder that exists")
+        raise UsageError(f"cannot write {options.output}: name a file in a folder that exists")
     text = read_text(options.text_file) if options.text_file else options.text
     if not text.strip():
-        raise CaptureError(f"{options.text_file or 'the text'} is empty")
+        raise UsageError(f"{options.text_file or 'the text'} is empty")
     model, tokenizer = load(options.model)
     layer = choose_layer(model, options.layer)
     token_ids = tokenizer(text, truncation=True, max_length=options.tokens)["input_ids"]
@@ -157,7 +136,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--tokens", type=int, default=4096, help="at most this many (%(default)s)")
     try:
         run(parser.parse_args(arguments))
-    except CaptureError as error:
+    except UsageError as error:
         print(f"capture: {error}", file=sys.stderr)
         return 2
     return 0

@@ -33,7 +33,7 @@ from helpers import on_each_device
 from huggingface_hub.errors import EntryNotFoundError
 
 from skiptile import cli, sparse24
-from skiptile.cli.prune import text
+from skiptile.cli.text_file import read_text
 
 TOKENS = [(index * index // 3) % len(WORDS) for index in range(150)]
 OUT = Path("out.safetensors")
@@ -223,7 +223,7 @@ def test_a_name_is_fetched(monkeypatch, capsys, shards):
 def test_reads_text_in_any_encoding(mark, encoding, newline):
     content = "a café\nin the 霧\n"
     Path("text.txt").write_bytes(mark + content.replace("\n", newline).encode(encoding))
-    assert text.read(Path("text.txt")) == content
+    assert read_text(Path("text.txt")) == content
 
 
 @pytest.mark.parametrize(

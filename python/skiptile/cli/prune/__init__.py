@@ -8,6 +8,7 @@ import torch
 from ...sparse24._checkpoint import load
 from .. import devices, terminal
 from ..errors import UsageError
+from ..text_file import read_text
 from . import output, passes, source, text, weights
 
 _DEFAULT_WINDOW = 2048
@@ -65,7 +66,7 @@ def run(
 ) -> int:
     _check_method(method, calibration_file)
     device = devices.choose(requested_device)
-    texts = {file: text.read(file) for file in (calibration_file, eval_file) if file}
+    texts = {file: read_text(file) for file in (calibration_file, eval_file) if file}
     output.check(output_file, list(texts))
     folder = source.find_folder(model_name)
     output.check_outside(output_file, folder)
