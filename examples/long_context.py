@@ -23,6 +23,8 @@ import torch
 import transformers
 
 from skiptile import topk
+from skiptile.cli.errors import UsageError
+from skiptile.cli.text_file import read_text
 from skiptile.integrations.transformers import disable, enable_topk
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -39,10 +41,6 @@ LABELS = [
 ]
 BLOCK = 64
 LOGIT_ROWS = 512  # at once; a whole passage's logits would take gigabytes
-
-
-class InputError(Exception):
-    """A problem that the user can fix."""
 
 
 @dataclass
@@ -69,7 +67,7 @@ def settings(budgets: Sequence[int]) -> dict[str, topk.Config | None]:
     configs: dict[str, topk.Config | None] = {"dense": None}
     for budget in budgets:
         if budget % BLOCK or budget < 4 * BLOCK:
-            raise InputError(f"a budget is {budget}, but must be a multiple of 64 from 256")
+            raise UsageError(f"a budget is {budget}, but must be a multiple of 64 from 256")
         blocks = budget // BLOCK
         for name, first, local in (
             ("top-k", 1, blocks // 4),
@@ -98,7 +96,7 @@ def make_passage(tokenizer: Any, text: Sequence[int], length: int, seed: int) ->
     reserved = sum(map(len, notes)) + max(len(prompt + answer) for prompt, answer in questions)
     room = length - reserved
     if room < 2 * len(notes):
-        raise InputError(f"--tokens is {length}, but must be at least {reserved + 2 * len(notes)}")
+        raise UsageError(f"--tokens is {length}, but must be at least {reserved + 2 * len(notes)}")
 
     tokens, is_text = list(text[:room]), [True] * room
     for index, note in reversed(list(enumerate(notes))):
@@ -135,7 +133,7 @@ def read(model: Any, passage: Passage, score: Score) -> list[bool]:
 def load(name: str, device: str) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device is cuda, but PyTorch sees no GPU")
+        raise UsageError("--device is cuda, but PyTorch sees no GPU")
     # Most CPUs multiply bf16 matrices many times more slowly than fp32 ones.
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     try:
@@ -145,33 +143,30 @@ def load(name: str, device: str) -> tuple[Any, Any]:
         return model.to(device), transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load the model {name}: {reason}") from None
+        raise UsageError(f"cannot load the model {name}: {reason}") from None
 
 
-def read_text(path: Path | None) -> str:
+def text_of(path: Path | None) -> str:
     paths = [path] if path else sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
-    try:
-        return "\n".join(each.read_text("utf-8-sig") for each in paths)
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path or 'the docs'} as UTF-8: {error}") from None
+    return "\n".join(map(read_text, paths))
 
 
 def run(options: argparse.Namespace) -> None:
     if options.passages < 1:
-        raise InputError(f"--passages is {options.passages}, but must be at least 1")
+        raise UsageError(f"--passages is {options.passages}, but must be at least 1")
     configs = settings(options.budgets)
-    text = read_text(options.text_file)
+    text = text_of(options.text_file)
     model, tokenizer = load(options.model, options.device)
     try:
         for sparse in filter(None, configs.values()):
             enable_topk(model, sparse)  # a refusal should not wait for the dense pass
     except ValueError as error:
-        raise InputError(error) from None
+        raise UsageError(error) from None
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     share = len(ids) // options.passages
     if share < options.tokens:
         needed = options.passages * options.tokens
-        raise InputError(f"the text has {len(ids)} tokens, but the passages need {needed}")
+        raise UsageError(f"the text has {len(ids)} tokens, but the passages need {needed}")
 
     scores = {name: Score() for name in configs}
     for index in range(options.passages):
@@ -192,7 +187,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name or a folder (%(default)s)")
-    parser.add_argument("--text-file", type=Path, metavar="FILE", help="UTF-8 (skiptile's docs)")
+    parser.add_argument("--text-file", type=Path, metavar="FILE", help="a text (skiptile's docs)")
     parser.add_argument("--tokens", type=int, default=1024, help="in a passage (%(default)s)")
     parser.add_argument("--passages", type=int, default=1, help="how many (%(default)s)")
     parser.add_argument(
@@ -202,7 +197,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=device, help="(%(default)s)")
     try:
         run(parser.parse_args(arguments))
-    except InputError as error:
+    except UsageError as error:
         print(f"long_context: {error}", file=sys.stderr)
         return 2
     return 0
