@@ -22,6 +22,11 @@ else:
 ARRAY_TYPES = (torch.Tensor, np.ndarray) if HAS_TORCH else (np.ndarray,)
 
 
+def dtype_name(dtype: object) -> str:
+    """The same for a PyTorch dtype and its NumPy twin."""
+    return str(dtype).removeprefix("torch.")
+
+
 def not_an_array(operation: str, name: str, value: object) -> TypeError:
     return TypeError(
         f"{operation}: {name} is a {type(value).__name__}, "

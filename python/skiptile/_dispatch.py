@@ -11,7 +11,7 @@ import numpy as np
 import tvm_ffi
 
 from . import _native
-from ._arrays import ARRAY_TYPES, HAS_TORCH, not_an_array
+from ._arrays import ARRAY_TYPES, HAS_TORCH, dtype_name, not_an_array
 
 # The dtypes that the library knows, with DLPack's code for each.
 _TYPE_CODES = {
@@ -62,7 +62,7 @@ class _Signature:
             if index in self.tensors:
                 if not isinstance(value, ARRAY_TYPES):
                     raise not_an_array(self.label, self.names[index], value)
-                if str(value.dtype).removeprefix("torch.") not in _TYPE_CODES:
+                if dtype_name(value.dtype) not in _TYPE_CODES:
                     raise TypeError(
                         f"{self.label}: {self.names[index]} has dtype {value.dtype}, "
                         "which skiptile cannot read"

@@ -7,7 +7,16 @@ from typing import Any, Generic
 import numpy as np
 
 from .. import _native
-from .._arrays import ARRAY_TYPES, HAS_TORCH, AnyArray, Array, empty, not_an_array, shape_of
+from .._arrays import (
+    ARRAY_TYPES,
+    HAS_TORCH,
+    AnyArray,
+    Array,
+    dtype_name,
+    empty,
+    not_an_array,
+    shape_of,
+)
 from .._checks import instance
 from .._dispatch import constant_when_compiled, define
 from ._format import compress
@@ -55,10 +64,6 @@ def _device_of(array: AnyArray) -> Any:
     return "cpu" if isinstance(array, np.ndarray) else array.device
 
 
-def _dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @constant_when_compiled
 def _packed_size(rows: int, columns: int, element_bytes: int, on_gpu: bool, dim: int) -> int:
     size: int = _native.function("sparse24_packed_size")(rows, columns, element_bytes, on_gpu, dim)
@@ -83,12 +88,12 @@ def _portable_form(weight: Array | tuple[Array, Array]) -> tuple[Array, Array]:
 def _check_scale(scale: AnyArray, values: AnyArray) -> None:
     subject = "sparse24.pack: scale"
     shape, rows = shape_of("sparse24.pack", "scale", scale, 1), values.shape[0]
-    if _dtype_name(values.dtype) != "float8_e4m3fn":
+    if dtype_name(values.dtype) != "float8_e4m3fn":
         raise ValueError(
-            f"{subject} is for fp8 weights, but the weight has dtype {_dtype_name(values.dtype)}"
+            f"{subject} is for fp8 weights, but the weight has dtype {dtype_name(values.dtype)}"
         )
-    if _dtype_name(scale.dtype) != "float32":
-        raise TypeError(f"{subject} has dtype {_dtype_name(scale.dtype)}, but must be float32")
+    if dtype_name(scale.dtype) != "float32":
+        raise TypeError(f"{subject} has dtype {dtype_name(scale.dtype)}, but must be float32")
     if shape[0] != rows:
         raise ValueError(f"{subject} has shape {list(shape)}, but must have shape [{rows}]")
     if str(_device_of(scale)) != str(_device_of(values)):
@@ -131,9 +136,9 @@ def unpack(packed: Packed[Array]) -> tuple[Array, Array]:
 
 def _result_dtype(x: AnyArray, out_dtype: Any) -> Any:
     """`out_dtype` or its default, as the framework of `x` names it."""
-    name = _dtype_name(getattr(out_dtype, "__name__", out_dtype))
+    name = dtype_name(getattr(out_dtype, "__name__", out_dtype))
     if out_dtype is None:
-        name = "bfloat16" if x.dtype.itemsize == 1 else _dtype_name(x.dtype)
+        name = "bfloat16" if x.dtype.itemsize == 1 else dtype_name(x.dtype)
     elif name not in ("bfloat16", "float16", "float32"):
         raise TypeError(
             f"sparse24.linear: out_dtype is {name}, but must be float32, float16 or bfloat16"
@@ -184,8 +189,8 @@ def linear(
         wanted = _result_dtype(out, out_dtype)
         if out.dtype != wanted:
             raise TypeError(
-                f"sparse24.linear: out has dtype {_dtype_name(out.dtype)}, "
-                f"but out_dtype is {_dtype_name(wanted)}"
+                f"sparse24.linear: out has dtype {dtype_name(out.dtype)}, "
+                f"but out_dtype is {dtype_name(wanted)}"
             )
     _linear(x, packed.data, bias, packed.scale, x_scale, out, rows, columns)
     return out

@@ -5,16 +5,13 @@ from typing import Any
 
 import torch
 
+from .._arrays import dtype_name
 from .._checks import instance, integer
 from ._linear import Packed, linear, pack, unpack
 
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = torch.finfo(FP8).max
 _LAST_TWO_COLUMNS = 0xEEEEEEEE - (1 << 32)  # a word of meta, as an int32
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def kernel_problem(dtype: torch.dtype, device: torch.device) -> str:

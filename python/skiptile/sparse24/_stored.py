@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
+from .._arrays import dtype_name
 from ._files import read_tensors
 from ._format import decompress
-from ._module import FP8, dtype_name
+from ._module import FP8
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
