@@ -25,10 +25,12 @@ void rotate_heads(const Heads& heads, int64_t first, int64_t next_first, int fre
     Stored<kType>* head = data + (first + at * head_stride);
     // Backwards measures faster where only a part of each head is rotated.
     const Stored<kType>* next = data + (next_first + (count - 1 - at) * head_stride);
+    // There, too, two lines at once are much faster than one for each step of the rotation.
+    for (int channel = 0; channel < 2 * whole; channel += 2 * kPerLine) {
+      __builtin_prefetch(next + channel, 1);
+      __builtin_prefetch(next + channel + kPerLine, 1);
+    }
     for (int64_t j = 0; j < whole; j += kPerStep) {
-      for (int line = 0; line < 2 * kPerStep; line += kPerLine) {
-        __builtin_prefetch(next + 2 * j + line, 1);
-      }
       rotate_step<kType, kAdjacent, kPerStep>(head, frequencies, j, angles);
     }
   }
