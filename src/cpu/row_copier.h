@@ -54,10 +54,13 @@ class RowCopier {
     }
   }
 
-  // For rows that come in an order that the hardware cannot guess.
+  // Two lines at once measure faster than one at a time.
   SKIPTILE_HD void prefetch(const std::byte* from) const {
     if (!dense_) return;
-    for (int64_t at = 0; at < shape_.bytes(); at += kCacheLine) __builtin_prefetch(from + at);
+    for (int64_t at = 0; at < shape_.bytes(); at += 2 * kCacheLine) {
+      __builtin_prefetch(from + at);
+      __builtin_prefetch(from + at + kCacheLine);
+    }
   }
 
   void zero(std::byte* to) const {

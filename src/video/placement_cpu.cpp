@@ -1,4 +1,7 @@
-// Writes the output in the order of its memory, and prefetches the rows that it reads.
+// Reads the input in the order of its memory. Scattered writes are cheaper than scattered reads,
+// because a large output is streamed past the cache.
+#include <cstdlib>
+
 #include "cpu/row_copier.h"
 #include "cpu/threads.h"
 #include "video/placement.h"
@@ -8,13 +11,14 @@ namespace {
 
 constexpr int kPrefetchRows = 12;
 
-// Walks the rows of the output.
+// Walks the rows of the input.
 class Cursor {
  public:
-  Cursor(const PlacementParams& params, int64_t row)
+  Cursor(const PlacementParams& params, const WordRows& from, int64_t row)
       : params_(params),
-        inner_count_(params.heads_adjacent ? params.heads : params.tokens),
-        outer_count_(params.heads_adjacent ? params.tokens : params.heads),
+        heads_adjacent_(std::abs(from.strides[2]) < std::abs(from.strides[1])),
+        inner_count_(heads_adjacent_ ? params.heads : params.tokens),
+        outer_count_(heads_adjacent_ ? params.tokens : params.heads),
         inner_(static_cast<int>(row % inner_count_)),
         outer_(static_cast<int>(row / inner_count_ % outer_count_)),
         batch_(static_cast<int>(row / inner_count_ / outer_count_)) {}
@@ -27,23 +31,24 @@ class Cursor {
     ++batch_;
   }
 
-  std::byte* target(const WordRows& to) const { return to.row(batch_, token(), head()); }
+  const std::byte* source(const WordRows& from) const { return from.row(batch_, token(), head()); }
 
   // Null for a row that is left out.
-  const std::byte* source(const WordRows& from) const {
+  std::byte* target(const WordRows& to) const {
     if (!params_.is_temporal(batch_, head())) {
-      return params_.temporal_only ? nullptr : from.row(batch_, token(), head());
+      return params_.temporal_only ? nullptr : to.row(batch_, token(), head());
     }
     const bool placing = params_.direction == Direction::kPlace;
-    return from.row(
-        batch_, placing ? params_.order.original(token()) : params_.order.placed(token()), head());
+    return to.row(batch_, placing ? params_.order.placed(token()) : params_.order.original(token()),
+                  head());
   }
 
  private:
-  int token() const { return params_.heads_adjacent ? outer_ : inner_; }
-  int head() const { return params_.heads_adjacent ? inner_ : outer_; }
+  int token() const { return heads_adjacent_ ? outer_ : inner_; }
+  int head() const { return heads_adjacent_ ? inner_ : outer_; }
 
   const PlacementParams& params_;
+  bool heads_adjacent_;
   int inner_count_;
   int outer_count_;
   int inner_;
@@ -54,19 +59,20 @@ class Cursor {
 void move_rows(const PlacementParams& params, const PlacementParams::Move& move, int64_t all_rows,
                int64_t begin, int64_t end) {
   const cpu::RowCopier copier(params.row, move.from, move.to, all_rows * params.row.bytes());
-  Cursor reader(params, begin);
-  Cursor writer(params, begin);
-  const std::byte* sources[kPrefetchRows] = {};
+  Cursor cursor(params, move.from, begin);
+  struct {
+    const std::byte* from;
+    std::byte* to;
+  } pending[kPrefetchRows] = {};
   int slot = 0;
   for (int64_t row = begin; row < end + kPrefetchRows; ++row) {
-    if (row >= begin + kPrefetchRows) {
-      if (sources[slot] != nullptr) copier.copy(sources[slot], writer.target(move.to));
-      writer.advance();
-    }
+    auto& [from, to] = pending[slot];
+    if (to != nullptr) copier.copy(from, to);
     if (row < end) {
-      sources[slot] = reader.source(move.from);
-      if (sources[slot] != nullptr) copier.prefetch(sources[slot]);
-      reader.advance();
+      from = cursor.source(move.from);
+      to = cursor.target(move.to);
+      if (to != nullptr) copier.prefetch(from);
+      cursor.advance();
     }
     slot = slot + 1 == kPrefetchRows ? 0 : slot + 1;
   }

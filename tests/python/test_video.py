@@ -105,6 +105,15 @@ def test_awkward_shapes(device, name, layout, heads, head_dim):
 
 
 @each_direction
+@pytest.mark.parametrize("head_dim", [128, 40], ids=["whole_lines", "parts_of_lines"])
+@pytest.mark.parametrize("permuted", ["x", "out"])
+def test_outputs_that_the_cpu_streams_past_its_cache(name, head_dim, permuted):
+    layout = Layout(7, 9, 2, text_first=True)
+    heads = (17 << 20) // (2 * layout.tokens * head_dim * 2)
+    check_move(Arena("cpu", **{permuted: "permuted"}), name, layout, 2, heads, head_dim)
+
+
+@each_direction
 @pytest.mark.parametrize("out_heads_first", [False, True])
 def test_heads_first_views(device, name, out_heads_first):
     layout = Layout(5, 131, 7)
