@@ -21,11 +21,12 @@ void rotate_heads(const Heads& heads, int64_t first, int64_t next_first, int fre
   auto* data = static_cast<Stored<kType>*>(heads.data);
   const int64_t count = heads.count;
   const int64_t head_stride = heads.head_stride;
+  // With gaps between the rotated channels, prefetching from the last head down measures faster.
+  const bool backwards = head_stride != int64_t{2} * frequencies;
   for (int64_t at = 0; at < count; ++at) {
     Stored<kType>* head = data + (first + at * head_stride);
-    // Backwards measures faster where only a part of each head is rotated.
-    const Stored<kType>* next = data + (next_first + (count - 1 - at) * head_stride);
-    // There, too, two lines at once are much faster than one for each step of the rotation.
+    const Stored<kType>* next = data + (next_first + (backwards ? count - 1 - at : at) * head_stride);
+    // Two lines at once are much faster than one for each step of the rotation.
     for (int channel = 0; channel < 2 * whole; channel += 2 * kPerLine) {
       __builtin_prefetch(next + channel, 1);
       __builtin_prefetch(next + channel + kPerLine, 1);
