@@ -25,7 +25,8 @@ void rotate_heads(const Heads& heads, int64_t first, int64_t next_first, int fre
   const bool backwards = head_stride != int64_t{2} * frequencies;
   for (int64_t at = 0; at < count; ++at) {
     Stored<kType>* head = data + (first + at * head_stride);
-    const Stored<kType>* next = data + (next_first + (backwards ? count - 1 - at : at) * head_stride);
+    const Stored<kType>* next =
+        data + (next_first + (backwards ? count - 1 - at : at) * head_stride);
     // Two lines at once are much faster than one for each step of the rotation.
     for (int channel = 0; channel < 2 * whole; channel += 2 * kPerLine) {
       __builtin_prefetch(next + channel, 1);
