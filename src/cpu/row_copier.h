@@ -57,7 +57,7 @@ class RowCopier {
   // Two lines at once measure faster than one at a time.
   SKIPTILE_HD void prefetch(const std::byte* from) const {
     if (!dense_) return;
-    for (int64_t at = 0; at < shape_.bytes(); at += 2 * kCacheLine) {
+    for (int64_t at = 0; at < shape_.bytes(); at += int64_t{2} * kCacheLine) {
       __builtin_prefetch(from + at);
       __builtin_prefetch(from + at + kCacheLine);
     }
