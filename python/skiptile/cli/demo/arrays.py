@@ -32,7 +32,3 @@ def to_float64(array: Any) -> NDArray[np.float64]:
     if HAS_TORCH and isinstance(array, torch.Tensor):
         array = array.cpu().double().numpy()
     return np.array(array, np.float64)
-
-
-def dtype_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import dtype_name, to_float64
+from ..._arrays import dtype_name
+from .arrays import to_float64
 
 MAX_ULP = 2.0
 _EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
@@ -32,7 +33,7 @@ class Check:
 
 
 def _verdict(result: Any, passed: bool, detail: str) -> Verdict:
-    dtype = dtype_name(result).replace("bfloat", "bf").replace("float", "fp")
+    dtype = dtype_name(result.dtype).replace("bfloat", "bf").replace("float", "fp")
     return Verdict(passed, detail, f"{dtype} {'x'.join(map(str, result.shape))}")
 
 
@@ -57,7 +58,7 @@ def within_rounding(
     got, wanted = to_float64(result), to_float64(expected)
     if got.shape != wanted.shape:
         return _verdict(result, False, f"shape should be {list(wanted.shape)}")
-    dtype = dtype_name(result)
+    dtype = dtype_name(result.dtype)
     ulp = _EPSILON[dtype] * np.abs(wanted) + _SMALLEST_NORMAL[dtype]
     ulp += _EPSILON["float32"] * math.sqrt(terms) * np.asarray(magnitude)
     ulp += _EPSILON[dtype] / 2 * np.asarray(narrowed)
