@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/rows.h"
+#include "cpu/prefetch.h"
 #include "cpu/simd.h"
 
 namespace skiptile::cpu {
@@ -54,13 +55,8 @@ class RowCopier {
     }
   }
 
-  // Two lines at once measure faster than one at a time.
   SKIPTILE_HD void prefetch(const std::byte* from) const {
-    if (!dense_) return;
-    for (int64_t at = 0; at < shape_.bytes(); at += int64_t{2} * kCacheLine) {
-      __builtin_prefetch(from + at);
-      __builtin_prefetch(from + at + kCacheLine);
-    }
+    if (dense_) cpu::prefetch(from, shape_.bytes());
   }
 
   void zero(std::byte* to) const {
@@ -70,7 +66,6 @@ class RowCopier {
   }
 
  private:
-  static constexpr int kCacheLine = 64;
   // An output this large will leave the cache anyway, so its lines are not read in first.
   static constexpr int64_t kStreamingBytes = 16 << 20;
 

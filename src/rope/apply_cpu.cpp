@@ -16,7 +16,6 @@ constexpr int kStep = kSplits<kType, kAdjacent> ? 2 * kLanes : kLanes;
 template <DType kType, bool kAdjacent>
 void rotate_heads(const Heads& heads, int64_t first, int64_t next_first, int frequencies, int whole,
                   const Angles& angles) {
-  constexpr int kPerLine = kCacheLine / sizeof(Stored<kType>);
   constexpr int kPerStep = kStep<kType, kAdjacent>;
   auto* data = static_cast<Stored<kType>*>(heads.data);
   const int64_t count = heads.count;
@@ -27,11 +26,7 @@ void rotate_heads(const Heads& heads, int64_t first, int64_t next_first, int fre
     Stored<kType>* head = data + (first + at * head_stride);
     const Stored<kType>* next =
         data + (next_first + (backwards ? count - 1 - at : at) * head_stride);
-    // Two lines at once are much faster than one for each step of the rotation.
-    for (int channel = 0; channel < 2 * whole; channel += 2 * kPerLine) {
-      __builtin_prefetch(next + channel, 1);
-      __builtin_prefetch(next + channel + kPerLine, 1);
-    }
+    cpu::prefetch</*kToWrite=*/true>(next, sizeof(Stored<kType>) * 2 * whole);
     for (int64_t j = 0; j < whole; j += kPerStep) {
       rotate_step<kType, kAdjacent, kPerStep>(head, frequencies, j, angles);
     }

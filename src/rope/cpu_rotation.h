@@ -2,16 +2,16 @@
 #pragma once
 
 #include "cpu/convert.h"
+#include "cpu/prefetch.h"
 #include "rope/apply.h"
 
 namespace skiptile::rope {
 inline namespace SKIPTILE_ISA {
 
 using cpu::Floats;
+using cpu::kCacheLine;
 using cpu::kLanes;
 using cpu::Words;
-
-inline constexpr int kCacheLine = 64;
 
 // One token's cosines and sines, each from the table row of its frequency's axis. Each run of
 // 2 * kLanes among the first `split` frequencies has its even ones first.
