@@ -73,6 +73,7 @@ def test_a_wrong_rank(device, example, rank):
 # No other argument fixes the first dimension of these.
 FREE_LENGTHS = {
     "apply": {"cos_sin"},
+    "norm_apply": {"cos_sin"},
     "apply_axes_tensor": {"positions"},
     "gather_decode": {"cache"},
     "compress_keys": {"k", "cu_seqlens_k"},
