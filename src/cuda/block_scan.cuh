@@ -10,25 +10,29 @@ struct Scanned {
   T total;
 };
 
+template <class T>
+__device__ __forceinline__ T scan_warp(T value) {
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T before = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += before;
+  }
+  return value;
+}
+
 // A running sum over the threads of a one-dimensional block of whole warps, all of which call it.
 template <class T>
 __device__ __forceinline__ Scanned<T> scan_block(T value) {
   __shared__ T warp_sums[kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const T before = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane >= distance) value += before;
-  }
+  value = scan_warp(value);
   if (lane == kWarpSize - 1) warp_sums[warp] = value;
   __syncthreads();
-  T total = 0;
-  for (int other = 0; other < blockDim.x / kWarpSize; ++other) {
-    if (other < warp) value += warp_sums[other];
-    total += warp_sums[other];
-  }
+  const T own = lane < blockDim.x / kWarpSize ? warp_sums[lane] : 0;
   __syncthreads();
-  return {value, total};
+  const T through = scan_warp(own);
+  return {value + __shfl_sync(kAllLanes, through - own, warp),
+          __shfl_sync(kAllLanes, through, kWarpSize - 1)};
 }
 
 }  // namespace skiptile::gpu

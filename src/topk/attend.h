@@ -14,6 +14,8 @@ struct AttendPlan {
 
   int padded_group = 0;
   int tile_rows = 1;
+  int warps = 0;     // of a block, with its loader
+  int resident = 1;  // blocks that share a multiprocessor
   int slots = 0;
   int splits = 1;  // of each list; with more than one, partial outputs go through the workspace
   int64_t partial_rows = 0;

@@ -12,13 +12,15 @@ namespace {
 
 using engine::lane_index;
 
-constexpr int kWarps = AttendPlan::kConsumerWarps + 1;
-constexpr int kThreads = kWarps * gpu::kWarpSize;
+constexpr int kMaxThreads = (AttendPlan::kConsumerWarps + 1) * gpu::kWarpSize;
+constexpr int kMinStages = 3;
 constexpr int kMaxStages = 24;
+constexpr int64_t kEarlyBytes = 32 << 20;  // what L2 holds until it is wanted
 
 struct Loading {
   CUtensorMap maps[2];  // of k and v
   int box_rows;         // 0 without TMA
+  int early_boxes;      // of each list, prefetched
   int stages;
 };
 
@@ -67,7 +69,7 @@ struct Block {
 
 #if __CUDA_ARCH__ >= 900
 // By one lane, in straight code: the loader has only a few hundred cycles for each piece.
-template <int kColumns>
+template <auto kLoadBox, int kColumns>
 __device__ __forceinline__ void copy_by_boxes(const Block<kColumns>& block, int stage, int row,
                                               Paging::Slot slot) {
   const int kv_head = block.kv_head;
@@ -76,9 +78,30 @@ __device__ __forceinline__ void copy_by_boxes(const Block<kColumns>& block, int 
     auto& tile = block.stage(stage).operands[operand];
 #pragma unroll
     for (int panel = 0; panel < kColumns / tile.kPanelColumns; ++panel) {
-      ptx::load_box(ptx::shared_address(&tile) + panel * tile.kPanelBytes + row * tile.kRowBytes,
-                    block.loading.maps[operand], block.header.full[stage],
-                    panel * tile.kPanelColumns, slot.token, kv_head, slot.page);
+      kLoadBox(ptx::shared_address(&tile) + panel * tile.kPanelBytes + row * tile.kRowBytes,
+               block.loading.maps[operand], block.header.full[stage], panel * tile.kPanelColumns,
+               slot.token, kv_head, slot.page);
+    }
+  }
+}
+
+// A decode step's local blocks are known before its choice is, and memory is idle until then. The
+// splits of a list share the work.
+template <int kColumns>
+__device__ __forceinline__ void prefetch_local_keys(const AttendParams& params,
+                                                    const Loading& loading, const QueryTile& tile,
+                                                    int kv_head) {
+  const int splits = params.plan.splits;
+  const int whole_boxes = (tile.last_position() + 1) / loading.box_rows;
+  const int boxes = lesser(loading.early_boxes, whole_boxes);
+#pragma unroll 1
+  for (int back = threadIdx.x * splits + blockIdx.x % splits; back < boxes;
+       back += blockDim.x * splits) {
+    const Paging::Slot slot =
+        params.paging.slot(tile.sequence, (whole_boxes - 1 - back) * loading.box_rows);
+    for (int column = 0; column < kColumns && slot.page >= 0; column += 64) {
+      for (const CUtensorMap& map : loading.maps)
+        ptx::prefetch_box(map, column, slot.token, kv_head, slot.page);
     }
   }
 }
@@ -133,11 +156,12 @@ __device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
           header.pieces[ring.stage] = {tokens, key};
           header.full[ring.stage].arrive_expecting(sizeof(Stage<kColumns>));
           if (!block.params.paged)
-            copy_by_boxes(block, ring.stage, 0, {0, static_cast<int>(tile.k_begin) + key});
+            copy_by_boxes<ptx::load_box>(block, ring.stage, 0,
+                                         {0, static_cast<int>(tile.k_begin) + key});
 #pragma unroll 1
           for (int row = 0; block.params.paged && row < kPieceKeys; row += block.loading.box_rows) {
-            copy_by_boxes(block, ring.stage, row,
-                          block.params.paging.slot(tile.sequence, key + row));
+            copy_by_boxes<ptx::stream_box>(block, ring.stage, row,
+                                           block.params.paging.slot(tile.sequence, key + row));
           }
         }
         continue;
@@ -290,7 +314,7 @@ class Consumer {
 
 // The grid counts (kv head, slot, split), so that one head's keys are in the L2 cache at a time.
 template <DType kType, int kColumns>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     attend_blocks(const __grid_constant__ AttendParams params,
                   const __grid_constant__ Loading loading) {
   const AttendPlan& plan = params.plan;
@@ -317,15 +341,18 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::fence_for_async_reads();
 #endif
   }
+#if __CUDA_ARCH__ >= 900
+  if (loading.early_boxes > 0) prefetch_local_keys<kColumns>(params, loading, tile, kv_head);
+#endif
   gpu::await_previous_kernel();
-  for (int token = warp; token < tile.rows; token += kWarps) {
+  for (int token = warp; token < tile.rows; token += plan.warps) {
     if (!params.is_sparse(tile.first_position + token)) continue;
     const int count = read_list(params, kv_head, tile.first_row + token,
                                 tile.first_position + token, block.list(token));
     if (lane_index() == 0) block.header.list_counts[token] = count;
   }
   __syncthreads();
-  if (warp == kWarps - 1) {
+  if (warp == plan.warps - 1) {
     feed_ring(block);
   } else if (warp < consumers) {
     Consumer<kType, kColumns>(block).run();
@@ -348,16 +375,26 @@ void launch_attention(const Context& context, const AttendParams& params) {
   const AttendPlan& plan = params.plan;
   Loading loading{};
   if (gpu::use_hopper(context.device)) loading.box_rows = make_maps(params, kColumns, loading.maps);
-  const size_t fixed_bytes =
+  const int64_t items = int64_t{plan.slots} * params.shape.kv_heads;
+  if (params.paged && loading.box_rows != 0) {
+    const int64_t keys = lesser<int64_t>(params.rules.local_blocks * params.rules.block.value(),
+                                         kEarlyBytes / items / (4 * kColumns));
+    loading.early_boxes = static_cast<int>(keys / loading.box_rows);
+  }
+  const int fixed_bytes =
       sizeof(Header) + plan.tile_rows * list_pitch(params.lists.count) * sizeof(uint16_t);
-  const size_t free_bytes = gpu::device_info(context.device).max_shared_bytes - fixed_bytes;
-  loading.stages = lesser<int>(free_bytes / sizeof(Stage<kColumns>), kMaxStages);
-  const int64_t blocks = int64_t{plan.slots} * params.shape.kv_heads * plan.splits;
+  const auto stages_among = [&](int blocks) {
+    // The driver keeps 1 KB for each block, and the device's limit counts the first.
+    const int bytes = (gpu::device_info(context.device).max_shared_bytes + 1024) / blocks - 1024;
+    return (bytes - fixed_bytes) / static_cast<int>(sizeof(Stage<kColumns>));
+  };
+  loading.stages =
+      lesser(greater(stages_among(plan.resident), kMinStages), lesser(stages_among(1), kMaxStages));
+  const gpu::LaunchShape shape{gpu::grid_size(items * plan.splits), plan.warps * gpu::kWarpSize,
+                               fixed_bytes + loading.stages * sizeof(Stage<kColumns>)};
   with_half_type(params.dtype, [&](auto type) {
-    gpu::launch_chained(
-        context, params.paged, attend_blocks<type.value, kColumns>,
-        {gpu::grid_size(blocks), kThreads, fixed_bytes + loading.stages * sizeof(Stage<kColumns>)},
-        params, loading);
+    gpu::launch_chained(context, params.paged, attend_blocks<type.value, kColumns>, shape, params,
+                        loading);
   });
 }
 

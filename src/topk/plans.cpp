@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kMultiprocessors = 132;  // an H100's
 constexpr int64_t kChunkBytes = int64_t{256} << 20;
 constexpr int kMaxSplits = 64;
+constexpr int kMaxResident = 4;
 
 }  // namespace
 
@@ -29,20 +30,21 @@ SelectPlan::SelectPlan(const Problem& problem, Device device) {
   }
 
   group_shift = std::bit_width(static_cast<unsigned>(problem.group - 1));
-  query_warps = (int64_t{problem.longest_q} << group_shift) > kWarpColumns ? kWarps : 1;
-  tile_rows = std::clamp(problem.longest_q, 1, columns() >> group_shift);
+  tile_rows = std::clamp(problem.longest_q, 1, kColumns >> group_shift);
   slots = problem.slots(tile_rows);
   const int64_t items = std::max<int64_t>(int64_t{slots} * problem.shape.kv_heads, 1);
   chunk_items = static_cast<int>(std::min<int64_t>(items, kMaxInt32 / tile_rows / kMaxSplits));
   if (!needs_scores) return;
 
+  const int pairs = tile_rows << group_shift;
+  if (pairs <= kMaxKeptPairs) kept_pairs = round_up(pairs, 16);
   // Long splits pay for loading the queries; short ones fill the GPU when queries are few.
-  const int64_t filling = std::clamp<int64_t>(pitch * items / (2 * kMultiprocessors), 128,
-                                              query_warps == 1 ? 1024 : kMaxSplitKeys);
+  const int64_t resident = (kept_pairs > 0 ? 4 : 2) * kMultiprocessors;
+  const int64_t filling =
+      std::clamp<int64_t>(pitch * items / resident, 128, kept_pairs > 0 ? 512 : kMaxSplitKeys);
   const int wanted = std::max(static_cast<int>(filling), ceil_div(pitch, kMaxSplits));
   split_keys = std::min(round_up(wanted, kTileKeys), kMaxSplitKeys);
   splits = ceil_div(pitch, split_keys);
-  if (query_warps == 1) kept_pairs = round_up(tile_rows << group_shift, 16);
   item_floats = int64_t{kept_pairs} * pitch +
                 int64_t{tile_rows} * (pitch + (blocks > kSharedCandidates ? blocks : 0)) +
                 int64_t{splits} * columns();
@@ -57,10 +59,13 @@ AttendPlan::AttendPlan(const Problem& problem, Device device) {
         static_cast<int>(group > 16 ? round_up(group, 16) : std::max(std::bit_ceil(group), 4U));
     // The loader gives each token one of its lanes.
     tile_rows = std::min(16 * kConsumerWarps / padded_group, 32);
+    warps = 1 + ceil_div(std::clamp(problem.longest_q, 1, tile_rows) * padded_group, 16);
   }
   slots = problem.slots(tile_rows);
   if (!device.is_cuda() || slots == 0) return;
-  const int64_t wanted = kMultiprocessors / (int64_t{slots} * problem.shape.kv_heads);
+  // One warp cannot multiply as fast as its multiprocessor loads.
+  resident = std::min((kConsumerWarps + 1) / warps, kMaxResident);
+  const int64_t wanted = kMultiprocessors * resident / (int64_t{slots} * problem.shape.kv_heads);
   const int blocks = ceil_div(problem.longest_k, problem.rules.block.value());
   const int most = std::clamp(std::min(problem.rules.topk, blocks) / 2, 1, AttendPlan::kMaxSplits);
   splits = static_cast<int>(std::clamp<int64_t>(wanted, 1, most));

@@ -119,20 +119,24 @@ __device__ __forceinline__ void merge_sums(const SelectParams& params, const Pla
                                            float* log2_sums) {
   const SelectPlan& plan = params.plan;
   const int splits = ceil_div(place.last(params).visible, plan.split_keys);
-  for (int column = threadIdx.x; column < plan.columns(); column += blockDim.x) {
+  constexpr int kColumns = SelectPlan::kColumns;
+  for (int column = threadIdx.x; column < kColumns; column += blockDim.x) {
     const float* sums = place.partial_sums + column;
     float largest = -1e38F;
 #pragma unroll 16
-    for (int split = 0; split < splits; ++split)
-      largest = fmaxf(largest, sums[split * plan.columns()]);
+    for (int split = 0; split < splits; ++split) largest = fmaxf(largest, sums[split * kColumns]);
     float total = 0;
 #pragma unroll 16
     for (int split = 0; split < splits; ++split)
-      total += fast_exp2(sums[split * plan.columns()] - largest);
+      total += fast_exp2(sums[split * kColumns] - largest);
     const bool is_head = column % (1 << plan.group_shift) < params.group;
     log2_sums[column] = is_head ? largest + __log2f(total) : kInfinity;
   }
 }
+
+// Both passes, for a plan that keeps its logits.
+void launch_few_query_passes(const Context& context, const SelectParams& params, int first_item,
+                             int items);
 
 // Both passes with wgmma and TMA. Returns false, having done nothing, where they cannot serve.
 bool try_hopper_passes(const Context& context, const SelectParams& params, int first_item,

@@ -11,6 +11,8 @@ namespace skiptile::topk {
 struct SelectPlan {
   static constexpr int kWarps = 4;
   static constexpr int kWarpColumns = 64;  // (token, head) pairs
+  static constexpr int kColumns = kWarps * kWarpColumns;
+  static constexpr int kMaxKeptPairs = 64;
   static constexpr int kTileKeys = 64;
   static constexpr int kMaxSplitKeys = 2048;
   static constexpr int kSharedCandidates = 10240;  // more than this are ranked in the workspace
@@ -19,8 +21,7 @@ struct SelectPlan {
   int pitch = 0;        // floats in a row of scores
   int blocks = 0;       // a bound on a query's candidates
   int group_shift = 0;  // log2 of the group, padded
-  int query_warps = 1;  // 4, or 1 where all the warps share the same few queries
-  int kept_pairs = 0;   // where they share them, the first pass keeps this many logits for each key
+  int kept_pairs = 0;   // with few queries, the first pass keeps this many logits for each key
   int tile_rows = 1;
   int slots = 0;
   int split_keys = 0;
@@ -32,7 +33,7 @@ struct SelectPlan {
   SelectPlan(const Problem& problem, Device device);
 
   size_t bytes() const { return chunk_items * item_floats * sizeof(float); }
-  SKIPTILE_HD int columns() const { return query_warps * kWarpColumns; }
+  SKIPTILE_HD int columns() const { return kept_pairs > 0 ? kept_pairs : kColumns; }
 };
 
 struct SelectParams : Problem {

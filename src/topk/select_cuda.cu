@@ -1,8 +1,6 @@
 // Scores compressed keys in two passes, with mma.sync: the first finds each head's log-sum-exp, and
-// the second sums the heads' probabilities. With few queries the keys' bytes are the cost, so the
-// first pass keeps its logits and the second reads those.
+// the second sums the heads' probabilities.
 #include "attention/warp_attention.cuh"
-#include "cuda/early_launch.cuh"
 #include "topk/score_passes.cuh"
 
 namespace skiptile::topk {
@@ -13,27 +11,16 @@ constexpr int kThreads = kWarps * gpu::kWarpSize;
 constexpr int kWarpColumns = SelectPlan::kWarpColumns;
 constexpr int kTileKeys = SelectPlan::kTileKeys;
 constexpr int kStages = 4;
-__device__ __forceinline__ float add_logs(float a, float b) {
-  const float larger = fmaxf(a, b);
-  return larger == -kInfinity ? a : larger + __log2f(fast_exp2(a - larger) + fast_exp2(b - larger));
-}
-
 constexpr int64_t kNoKey = INT64_MIN;
 
-__device__ __forceinline__ int first_pair(const SelectPlan& plan) {
-  return (threadIdx.x / gpu::kWarpSize & plan.query_warps - 1) * kWarpColumns +
-         lane_index() % 4 * kSlots;
-}
-
-// They end the item's part of the workspace, as [pitch, kept_pairs].
-__device__ __forceinline__ float* kept_logits(const SelectPlan& plan, const Place& place, int key) {
-  return place.partial_sums + plan.item_floats + (key - plan.pitch) * plan.kept_pairs;
+__device__ __forceinline__ int first_pair() {
+  return threadIdx.x / gpu::kWarpSize * kWarpColumns + lane_index() % 4 * kSlots;
 }
 
 template <int kColumns>
 struct Storage {
   gpu::SwizzledTile<kTileKeys, kColumns> ring[kStages];  // the queries pass through it first
-  float log2_sums[kWarps * kWarpColumns];
+  float log2_sums[SelectPlan::kColumns];
   int64_t key_offsets[SelectPlan::kMaxSplitKeys];
   Place place;  // the first pass has no registers to spare for it
 };
@@ -55,7 +42,6 @@ struct SumPass {
 
   __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
                                        int first_key, Logits& logits) {
-    if (params.plan.kept_pairs > first_pair(params.plan)) keep(params, place, first_key, logits);
     if (first_key + 16 > seen_by_all) hide_future(params, place, first_key, logits);
     const float scale = params.log2_scale;
     const auto larger = [&](int slot) {
@@ -80,8 +66,7 @@ struct SumPass {
     }
   }
 
-  __device__ __forceinline__ void finish(const SelectParams& params, const Place& place,
-                                         float* log2_sums) {
+  __device__ __forceinline__ void finish(const Place& place) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       float origin = origins[slot];
@@ -93,32 +78,8 @@ struct SumPass {
         total += __shfl_xor_sync(gpu::kAllLanes, total, distance);
       }
       if (lane_index() < 4) {
-        log2_sums[threadIdx.x / gpu::kWarpSize * kWarpColumns + kSlots * lane_index() + slot] =
+        place.partial_sums[place.split * SelectPlan::kColumns + first_pair() + slot] =
             origin + __log2f(total);
-      }
-    }
-    __syncthreads();
-    const int columns = params.plan.columns();
-    for (int column = threadIdx.x; column < columns; column += kThreads) {
-      float sum = log2_sums[column];
-      for (int other = column + columns; other < kWarps * kWarpColumns; other += columns) {
-        sum = add_logs(sum, log2_sums[other]);
-      }
-      place.partial_sums[place.split * columns + column] = sum;
-    }
-  }
-
-  __device__ __forceinline__ static void keep(const SelectParams& params, const Place& place,
-                                              int first_key, const Logits& logits) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int key = first_key + engine::row_of_half(half);
-      auto* kept =
-          reinterpret_cast<float4*>(kept_logits(params.plan, place, key) + first_pair(params.plan));
-#pragma unroll
-      for (int slot = 0; slot < kSlots; slot += 4) {
-        kept[slot / 4] = {logits[value_of(slot, half)], logits[value_of(slot + 1, half)],
-                          logits[value_of(slot + 2, half)], logits[value_of(slot + 3, half)]};
       }
     }
   }
@@ -127,7 +88,7 @@ struct SumPass {
                                                      int first_key, Logits& logits) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const int token = (first_pair(params.plan) + slot) >> params.plan.group_shift;
+      const int token = (first_pair() + slot) >> params.plan.group_shift;
       const int visible = params.rules.windows_in(place.tile.first_position + token + 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -141,9 +102,9 @@ struct SumPass {
 struct ScorePass : Shares {
   static constexpr bool kNeedsSums = true;
 
-  __device__ ScorePass(const SelectParams& params, const Place&, const float* log2_sums)
-      : Shares(log2_sums, topk::first_pair(params.plan)) {}
-  __device__ void finish(const SelectParams&, const Place&, float*) const {}
+  __device__ ScorePass(const SelectParams&, const Place&, const float* log2_sums)
+      : Shares(log2_sums, topk::first_pair()) {}
+  __device__ void finish(const Place&) const {}
 };
 
 // The grid counts (item of the chunk, split of the keys).
@@ -152,11 +113,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     score_keys(const __grid_constant__ SelectParams params, const int first_item) {
   using Tile = gpu::SwizzledTile<kTileKeys, kColumns>;
   auto& shared = gpu::shared_storage<Storage<kColumns>>();
-  const SelectPlan& plan = params.plan;
   const int warp = threadIdx.x / gpu::kWarpSize;
   const int lane = lane_index();
-  const int query_warp = warp % plan.query_warps;
-  gpu::let_next_kernel_start();
   const Place place = Place::of(params, first_item, blockIdx.x);
   const QueryTile& tile = place.tile;
   const engine::Interval keys = place.keys(params, Pass::kNeedsSums);
@@ -180,15 +138,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     ptx::commit_copies();
   };
-  const auto start_ring = [&] {
-#pragma unroll 1
-    for (int index = 0; index < kStages - 1; ++index) start_tile(index);
-  };
 
-  // Few queries fit the ring's last stage, so then the keys need not wait for them.
+  static_assert(kWarps <= kStages);
 #pragma unroll 1
-  for (int part = 0; part < plan.query_warps; ++part) {
-    engine::load_rows<kThreads, 1>(shared.ring[kStages - 1 - part], params.q, params.shape.head_dim,
+  for (int part = 0; part < kWarps; ++part) {
+    engine::load_rows<kThreads, 1>(shared.ring[part], params.q, params.shape.head_dim,
                                    params.negate_q, threadIdx.x, [&](int row) {
                                      return place.query_row(
                                          params, pair_in_column(part * kWarpColumns + row));
@@ -202,17 +156,11 @@ __global__ void __launch_bounds__(kThreads, 2)
                                                  lesser(begin + row, end - 1), place.kv_head);
     shared.key_offsets[row] = key.exists && begin + row < end ? key.offset : kNoKey;
   }
-  __syncthreads();
-  if (plan.query_warps == 1) start_ring();
   if (Pass::kNeedsSums) merge_sums(params, place, shared.log2_sums);
-  if (plan.query_warps == 1) {
-    ptx::wait_for_copies<kStages - 1>();
-  } else {
-    ptx::wait_for_copies<0>();
-  }
+  ptx::wait_for_copies<0>();
   __syncthreads();
   uint32_t queries[kColumns / 16][kWarpColumns / 4];
-  const uint32_t q_at = ptx::shared_address(&shared.ring[kStages - 1 - query_warp]) +
+  const uint32_t q_at = ptx::shared_address(&shared.ring[warp]) +
                         Tile::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
@@ -224,16 +172,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   Pass pass(params, place, shared.log2_sums);
   __syncthreads();
-  if (plan.query_warps > 1) start_ring();
+#pragma unroll 1
+  for (int index = 0; index < kStages - 1; ++index) start_tile(index);
 
-  const int row_step = 16 * (kWarps / plan.query_warps);
 #pragma unroll 1
   for (int index = 0; index < tiles; ++index) {
     ptx::wait_for_copies<kStages - 2>();
     __syncthreads();
     start_tile(index + kStages - 1);
 #pragma unroll 1
-    for (int row = warp / plan.query_warps * 16; row < kTileKeys; row += row_step) {
+    for (int row = 0; row < kTileKeys; row += 16) {
       const uint32_t k_at = ptx::shared_address(&shared.ring[index % kStages]) +
                             Tile::offset(row + lane % 16, lane / 16);
       Logits logits = {};
@@ -250,41 +198,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                 logits);
     }
   }
-  pass.finish(params, shared.place, shared.log2_sums);
-}
-
-// The second pass from kept logits. The grid's y divides a split, and a thread takes a key.
-__global__ void __launch_bounds__(kThreads, 4)
-    score_kept_logits(const __grid_constant__ SelectParams params, const int first_item) {
-  __shared__ float log2_sums[kWarpColumns];
-  const SelectPlan& plan = params.plan;
-  gpu::let_next_kernel_start();
-  const Place place = Place::of(params, first_item, blockIdx.x);
-  const engine::Interval keys = place.keys(params, true);
-  const int first_key = keys.begin + blockIdx.y * kThreads;
-  gpu::await_previous_kernel();
-  if (first_key >= keys.end) return;
-  const int key = lesser<int>(first_key + threadIdx.x, keys.end - 1);
-  const float* logits = kept_logits(plan, place, key);
-  for (int pair = 0; pair < plan.kept_pairs; pair += 8) {
-    ptx::prefetch_to_l1(logits + pair);
-  }
-  merge_sums(params, place, log2_sums);
-  __syncthreads();
-  if (first_key + threadIdx.x >= keys.end) return;
-  float sum = 0;
-  for (int first = 0; first < plan.kept_pairs; first += 4) {
-    const auto four = *reinterpret_cast<const gpu::Packet<float, 4>*>(logits + first);
-#pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      const int pair = first + at;
-      const int token = pair >> plan.group_shift;
-      sum += fast_exp2(fmaf(four[at], params.log2_scale, -log2_sums[pair]));
-      if ((pair + 1) >> plan.group_shift == token) continue;
-      if (token < place.tile.rows) place.scores[token * plan.pitch + key] = sum;
-      sum = 0;
-    }
-  }
+  pass.finish(shared.place);
 }
 
 template <int kColumns>
@@ -293,12 +207,7 @@ void launch_passes(const Context& context, const SelectParams& params, int first
                                sizeof(Storage<kColumns>)};
   with_half_type(params.dtype, [&](auto type) {
     gpu::launch(context, score_keys<type.value, kColumns, SumPass>, shape, params, first_item);
-    if (params.plan.kept_pairs == 0) {
-      return gpu::launch(context, score_keys<type.value, kColumns, ScorePass>, shape, params,
-                         first_item);
-    }
-    const dim3 grid(shape.grid.x, ceil_div(params.plan.split_keys, kThreads));
-    gpu::launch_chained(context, true, score_kept_logits, {grid, kThreads}, params, first_item);
+    gpu::launch(context, score_keys<type.value, kColumns, ScorePass>, shape, params, first_item);
   });
 }
 
@@ -308,7 +217,9 @@ void run_cuda(const Context& context, const SelectParams& params) {
   const int all_items = params.plan.slots * params.shape.kv_heads;
   for (int first = 0; first < all_items;) {
     const int items = lesser(params.plan.chunk_items, all_items - first);
-    if (params.plan.splits > 0 && !try_hopper_passes(context, params, first, items)) {
+    if (params.plan.kept_pairs > 0) {
+      launch_few_query_passes(context, params, first, items);
+    } else if (params.plan.splits > 0 && !try_hopper_passes(context, params, first, items)) {
       (params.shape.head_dim <= 64 ? launch_passes<64> : launch_passes<128>)(context, params, first,
                                                                              items);
     }

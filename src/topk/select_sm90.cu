@@ -11,7 +11,7 @@ namespace skiptile::topk {
 namespace {
 
 constexpr int kThreads = 2 * ptx::kWarpgroupThreads;
-constexpr int kPairs = SelectPlan::kWarps * SelectPlan::kWarpColumns;  // of an item
+constexpr int kPairs = SelectPlan::kColumns;  // of an item
 constexpr int kStages = 3;
 
 // Tiles of one split's keys. The first warp refills the stage before the one that it has just used.
@@ -254,8 +254,7 @@ bool try_columns(const Context& context, const SelectParams& params, int first_i
 
 bool try_hopper_passes(const Context& context, const SelectParams& params, int first_item,
                        int items) {
-  if (!gpu::use_hopper(context.device) || params.paged || params.plan.columns() != kPairs ||
-      params.compressed_rows > kMaxInt32) {
+  if (!gpu::use_hopper(context.device) || params.paged || params.compressed_rows > kMaxInt32) {
     return false;
   }
   if (params.shape.head_dim == 128) return try_columns<128>(context, params, first_item, items);

@@ -140,7 +140,10 @@ void expect_plan_to_fit(const topk::Problem& problem, const topk::SelectPlan& pl
   EXPECT_LE(plan.split_keys, Plan::kMaxSplitKeys);
   EXPECT_GE(plan.blocks, round_up(last.candidates, 4));
   const int ranks = plan.blocks > Plan::kSharedCandidates ? plan.blocks : 0;
-  EXPECT_GE(plan.item_floats, plan.splits * plan.columns() + plan.tile_rows * (plan.pitch + ranks));
+  EXPECT_LE(plan.kept_pairs, Plan::kMaxKeptPairs);
+  EXPECT_EQ(plan.kept_pairs % 16, 0);
+  EXPECT_GE(plan.item_floats, plan.splits * plan.columns() + plan.tile_rows * (plan.pitch + ranks) +
+                                  plan.kept_pairs * plan.pitch);
   EXPECT_EQ(plan.item_floats % 4, 0) << "scores are read four at a time";
 }
 
@@ -148,6 +151,9 @@ void expect_plan_to_fit(const topk::Problem& problem, const topk::AttendPlan& pl
   EXPECT_GE(plan.padded_group, problem.group);
   EXPECT_LE(plan.tile_rows * plan.padded_group, 16 * topk::AttendPlan::kConsumerWarps);
   EXPECT_TRUE(plan.tile_rows >= 1 && plan.tile_rows <= 32) << "a token is a bit of a word";
+  EXPECT_LE(std::min(plan.tile_rows, problem.longest_q) * plan.padded_group, 16 * (plan.warps - 1));
+  EXPECT_GE(plan.resident, 1);
+  EXPECT_LE(plan.resident * plan.warps, topk::AttendPlan::kConsumerWarps + 1);
   EXPECT_GE(plan.splits, 1);
   const int64_t partial_rows =
       plan.splits > 1 ? int64_t{problem.rows} * problem.shape.heads * plan.splits : 0;

@@ -107,6 +107,16 @@ def test_corners(device, corner):
     check_paged(Pages(config, *lengths, **options), Arena(device))
 
 
+@on_one_cpu_and_both_gpu_kernels
+@pytest.mark.parametrize(
+    ("group", "new_tokens"), [(1, 1), (1, 33), (1, 64), (3, 9), (8, 5), (16, 4), (17, 2), (64, 1)]
+)
+def test_steps_of_up_to_64_pairs_of_a_token_and_a_head(device, group, new_tokens):
+    config = topk.Config(block=64, topk=5, init_blocks=0, local_blocks=0)
+    pages = Pages(config, 9001, 333, new_tokens=new_tokens, group=group, head_dim=104)
+    check_paged(pages, Arena(device))
+
+
 @memchecked_on_every_kernel
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
@@ -115,10 +125,10 @@ def test_corners(device, corner):
 )
 def test_stays_inside_tight_buffers(device, dtype, head_dim, group, page_size, arrangement):
     options = {"head_dim": head_dim, "group": group, "kv_heads": 1, "dtype": dtype}
-    pages = Pages(
-        SMALL, 131, 0, 2000, new_tokens=3, page_size=page_size, spare_entries=0, **options
-    )
-    check_paged(pages, tight_arena(device, arrangement, *ARGUMENTS))
+    options |= {"page_size": page_size, "spare_entries": 0}
+    for new_tokens in (1, 3):
+        pages = Pages(SMALL, 131, 0, 2000, new_tokens=new_tokens, **options)
+        check_paged(pages, tight_arena(device, arrangement, *ARGUMENTS))
 
 
 @on_each_device

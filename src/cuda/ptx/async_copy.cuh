@@ -23,6 +23,18 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// 16 bytes of an input that is read once, and so should be the first to leave L2.
+__device__ __forceinline__ uint4 stream_vector(const void* from) {
+  uint4 vector;
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4], "
+      "policy; }"
+      : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+      : "l"(from));
+  return vector;
+}
+
 // Copies 16 aligned bytes, or writes zeros and reads nothing.
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool read = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

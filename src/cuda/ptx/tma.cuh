@@ -25,6 +25,22 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Ba
       : "memory");
 }
 
+// The same, for data that is read once and should be the first to leave L2.
+__device__ __forceinline__ void stream_box(uint32_t to, const CUtensorMap& map, Barrier& arrived,
+                                           int x, int y, int z, int w) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], policy; }" ::"r"(to),
+      "l"(&map), "r"(arrived.address()), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(x), "r"(y), "r"(z), "r"(w));
+}
+
 // The same, to that address and barrier in each block of the cluster that `blocks` has a bit for.
 __device__ __forceinline__ void share_box(uint32_t to, const CUtensorMap& map, Barrier& arrived,
                                           int x, int y, uint16_t blocks) {
