@@ -176,15 +176,15 @@ def linear(
         raise not_an_array("sparse24.linear", "x", x)
     rows, columns = packed.shape
     if out is None:
-        shape = (*x.shape[:-1], rows)
+        shape = (*x.shape[:-1], rows)  # new_empty parses it faster unpacked
         if isinstance(x, np.ndarray):
             out = np.empty(shape, _result_dtype(x, out_dtype))
         elif out_dtype is not None:
-            out = x.new_empty(shape, dtype=_result_dtype(x, out_dtype))
+            out = x.new_empty(*shape, dtype=_result_dtype(x, out_dtype))
         elif x.dtype is torch.float8_e4m3fn:
-            out = x.new_empty(shape, dtype=torch.bfloat16)
+            out = x.new_empty(*shape, dtype=torch.bfloat16)
         else:
-            out = x.new_empty(shape)
+            out = x.new_empty(*shape)
     elif out_dtype is not None and isinstance(out, ARRAY_TYPES):
         wanted = _result_dtype(out, out_dtype)
         if out.dtype != wanted:
