@@ -181,11 +181,12 @@ def test_the_callers_compressed_keys(device, arrangement, lengths):
 @on_every_kernel
 @pytest.mark.parametrize("pooling", ["max", "sum"])
 @pytest.mark.parametrize("keys", [700, 9000])
-def test_a_tie_goes_to_the_lower_index(device, pooling, keys):
-    batch = Batch(replace(SMALL, topk=7, pooling=pooling), (40, keys), group=3)
+@pytest.mark.parametrize("queries", [3, 40])
+def test_a_tie_goes_to_the_lower_index(device, pooling, keys, queries):
+    batch = Batch(replace(SMALL, topk=7, pooling=pooling), (queries, keys), group=3)
     batch.k[:] = batch.k[0]
     blocks = batch.run(device)[0]
-    for position, chosen in enumerate(blocks, start=keys - 40):
+    for position, chosen in enumerate(blocks, start=keys - queries):
         assert chosen.tolist() == [[0, 1, 2, 3, 4, 5, position // 32]] * 2
 
 
@@ -198,15 +199,17 @@ def test_two_blocks_that_share_their_best_window_tie(device):
 
 
 @on_every_kernel
-@pytest.mark.parametrize("scale", [0.0, 3.0])
-def test_flat_and_sharp_softmaxes(device, scale):
-    check_prefill(Batch(SMALL, (100, 500), scale=scale, group=1), Arena(device))
+@pytest.mark.parametrize("scale", [0.0, 3.0, -0.5])
+@pytest.mark.parametrize("queries", [5, 100])
+def test_flat_sharp_and_reversed_softmaxes(device, scale, queries):
+    check_prefill(Batch(SMALL, (queries, 500), scale=scale, group=1), Arena(device))
 
 
 @on_one_cpu_and_both_gpu_kernels
 @pytest.mark.parametrize("sign", [1, -1])
-def test_logits_far_from_zero(device, sign):
-    batch = Batch(SMALL, (60, 500))
+@pytest.mark.parametrize("queries", [2, 60])
+def test_logits_far_from_zero(device, sign, queries):
+    batch = Batch(SMALL, (queries, 500))
     batch.q[..., 0], batch.k[..., 0] = 40 * sign, 40  # adds 200 to every logit
     check_prefill(batch, Arena(device))
 
