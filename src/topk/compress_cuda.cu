@@ -1,5 +1,6 @@
-// A thread sums one channel of one window.
+// A thread sums a few channels of one window. A block's x runs along a key, and its y over windows.
 #include "cuda/block_scan.cuh"
+#include "cuda/packet.cuh"
 #include "topk/compress.h"
 
 namespace skiptile::topk {
@@ -9,23 +10,45 @@ constexpr int kThreads = 256;
 constexpr int kUpdateBlocks = 2048;
 
 // run_at(i) is where the window's run i of `stride` keys begins in head 0. Runs do not cross pages.
-template <DType kType, class RunAt>
+template <DType kType, int kWidth, class RunAt>
 __device__ void write_mean(const Windows& windows, int runs, RunAt run_at, int64_t to) {
+  using Channels = gpu::Packet<Stored<kType>, kWidth>;
   const Heads& k = windows.k;
   const Heads& out = windows.compressed;
-  for (unsigned at = threadIdx.x; at < windows.kv_heads * windows.head_dim; at += kThreads) {
+  const auto channels_at = [](const Heads& tensor, int64_t offset) -> Channels& {
+    return *reinterpret_cast<Channels*>(static_cast<Stored<kType>*>(tensor.data) + offset);
+  };
+  for (unsigned at = threadIdx.x * kWidth; at < windows.kv_heads * windows.head_dim;
+       at += blockDim.x * kWidth) {
     const int head = at / windows.head_dim;
     const int channel = at % windows.head_dim;
-    float sum = 0;
-    for (int run = 0; run < runs; ++run) {
-      const int64_t first = run_at(run) + head * k.head_stride + channel * k.channel_stride;
-#pragma unroll 8
-      for (int key = 0; key < windows.rules.stride.value(); ++key) {
-        sum += load_float(k.data, kType, first + key * k.token_stride);
+    float sums[kWidth] = {};
+    const auto add = [&](Channels values) {
+#pragma unroll
+      for (int each = 0; each < kWidth; ++each) sums[each] += load_float(&values, kType, each);
+    };
+    const int64_t own = head * k.head_stride + channel * k.channel_stride;
+    const int keys = windows.rules.stride.value();
+    // Two runs go together, so that a key's second reader does not leave memory idle.
+    for (int run = 0; run + 1 < runs; run += 2) {
+      const int64_t first = own + run_at(run);
+      const int64_t second = own + run_at(run + 1);
+#pragma unroll 4
+      for (int key = 0; key < keys; ++key) {
+        add(channels_at(k, first + key * k.token_stride));
+        add(channels_at(k, second + key * k.token_stride));
       }
     }
-    store_float(out.data, kType, to + head * out.head_stride + channel * out.channel_stride,
-                sum / windows.rules.kernel);
+    if (runs % 2 == 1) {
+      const int64_t last = own + run_at(runs - 1);
+#pragma unroll 8
+      for (int key = 0; key < keys; ++key) add(channels_at(k, last + key * k.token_stride));
+    }
+    Channels means;
+#pragma unroll
+    for (int each = 0; each < kWidth; ++each)
+      store_float(&means, kType, each, sums[each] / windows.rules.kernel);
+    channels_at(out, to + head * out.head_stride + channel * out.channel_stride) = means;
   }
 }
 
@@ -45,24 +68,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <DType kType>
+template <DType kType, int kWidth>
 __global__ void __launch_bounds__(kThreads, 4)
     compress_rows(const __grid_constant__ CompressParams params) {
-  const int64_t first = params.first_key(blockIdx.x);
-  write_mean<kType>(
+  const int row = blockIdx.x * blockDim.y + threadIdx.y;
+  if (row >= params.rows) return;
+  const int64_t first = params.first_key(row);
+  write_mean<kType, kWidth>(
       params, first < 0 ? 0 : params.rules.overlap,
       [&](int run) { return params.k.offset(0, first + run * params.rules.stride.value(), 0); },
-      params.compressed.offset(0, blockIdx.x, 0));
+      params.compressed.offset(0, row, 0));
 }
 
 // The grid's x counts sequences, and the blocks along y share a sequence's windows.
-template <DType kType>
+template <DType kType, int kWidth>
 __global__ void __launch_bounds__(kThreads, 4)
     update_rows(const __grid_constant__ UpdateParams params) {
   const BlockRules& rules = params.rules;
   const int sequence = blockIdx.x;
   const auto [begin, end] = params.stale_windows(sequence);
-  for (int window = begin + blockIdx.y; window < end; window += gridDim.y) {
+  for (int window = begin + blockIdx.y * blockDim.y + threadIdx.y; window < end;
+       window += gridDim.y * blockDim.y) {
     const auto slot_of = [&](int run) {
       return params.paging.slot(sequence, (window + run) * rules.stride.value());
     };
@@ -75,9 +101,25 @@ __global__ void __launch_bounds__(kThreads, 4)
       return params.k.offset(slot.page, slot.token, 0);
     };
     const Paging::Slot last = slot_of(rules.overlap - 1);
-    write_mean<kType>(params, rules.overlap, run_at,
-                      params.compressed.offset(last.page, rules.stride.quotient(last.token), 0));
+    write_mean<kType, kWidth>(
+        params, rules.overlap, run_at,
+        params.compressed.offset(last.page, rules.stride.quotient(last.token), 0));
   }
+}
+
+// Calls body(type, width, block) with the channels that a thread can take at once.
+template <class Body>
+void with_width(const Windows& windows, Body&& body) {
+  with_float_type(windows.dtype, [&](auto type) {
+    const auto call = [&](auto width) {
+      const int64_t words = int64_t{windows.kv_heads} * windows.head_dim / width;
+      body(type, width, gpu::row_block(greater<int64_t>(words, 1), kThreads));
+    };
+    constexpr int kVector = gpu::kPerVector<type.value>;
+    if (windows.k.vector_rows && windows.compressed.vector_rows && windows.head_dim % kVector == 0)
+      return call(std::integral_constant<int, kVector>{});
+    call(std::integral_constant<int, 1>{});
+  });
 }
 
 }  // namespace
@@ -85,17 +127,18 @@ __global__ void __launch_bounds__(kThreads, 4)
 void run_cuda(const Context& context, const CompressParams& params) {
   gpu::launch(context, write_offsets, {1, kThreads}, params);
   if (params.rows == 0) return;
-  with_float_type(params.dtype, [&](auto type) {
-    gpu::launch(context, compress_rows<type.value>, {gpu::grid_size(params.rows), kThreads},
-                params);
+  with_width(params, [&](auto type, auto width, dim3 block) {
+    gpu::launch(context, compress_rows<type.value, width.value>,
+                {gpu::grid_size(ceil_div(params.rows, block.y)), block}, params);
   });
 }
 
 void run_cuda(const Context& context, const UpdateParams& params) {
-  const int most = greater(params.rules.windows_in(params.paging.capacity), 1);
-  const dim3 grid(params.paging.batch, clamped(kUpdateBlocks / params.paging.batch, 1, most));
-  with_float_type(params.dtype, [&](auto type) {
-    gpu::launch(context, update_rows<type.value>, {grid, kThreads}, params);
+  const int windows = greater(params.rules.windows_in(params.paging.capacity), 1);
+  with_width(params, [&](auto type, auto width, dim3 block) {
+    const int most = ceil_div(windows, block.y);
+    const dim3 grid(params.paging.batch, clamped(kUpdateBlocks / params.paging.batch, 1, most));
+    gpu::launch(context, update_rows<type.value, width.value>, {grid, block}, params);
   });
 }
 
