@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <DType kType, int kWidth>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 3)
     compress_rows(const __grid_constant__ CompressParams params) {
   const int row = blockIdx.x * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 // The grid's x counts sequences, and the blocks along y share a sequence's windows.
 template <DType kType, int kWidth>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 3)
     update_rows(const __grid_constant__ UpdateParams params) {
   const BlockRules& rules = params.rules;
   const int sequence = blockIdx.x;
