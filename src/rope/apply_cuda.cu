@@ -9,6 +9,7 @@ namespace skiptile::rope {
 namespace {
 
 constexpr int kHeadsInFlight = 2;
+constexpr int kTokensAhead = 384;
 constexpr int kBlockThreads = 128;
 constexpr int kMaxTokenThreads = 256;  // unless one head alone needs more
 
@@ -39,6 +40,12 @@ struct VectorPiece {
     address = reinterpret_cast<uint4*>(head) + piece;
     low = address[0];
     high = address[pieces];
+  }
+
+  __device__ void prefetch(int64_t elements_ahead, int pieces) const {
+    const Element* later = reinterpret_cast<Element*>(address) + elements_ahead;
+    ptx::prefetch_to_l2(later);
+    ptx::prefetch_to_l2(later + pieces * kPairs);
   }
 
   __device__ void rotate(const float2* angles, int piece, int pieces) {
@@ -79,6 +86,11 @@ struct ScalarPiece {
     to_y = stride * (params.adjacent ? 1 : pieces);
     x = load_float(address, kType, 0);
     y = load_float(address, kType, to_y);
+  }
+
+  __device__ void prefetch(int64_t elements_ahead, int) const {
+    ptx::prefetch_to_l2(address + elements_ahead);
+    ptx::prefetch_to_l2(address + elements_ahead + to_y);
   }
 
   __device__ void rotate(const float2* angles, int piece, int) {
@@ -131,6 +143,16 @@ __global__ void __launch_bounds__(greater(kMaxFrequencies / Piece::kPairs, kMaxT
     Element* start = (in_q ? q : k) + head * (in_q ? params.q.head_stride : params.k.head_stride);
     const int64_t stride = in_q ? params.q.channel_stride : params.k.channel_stride;
     if (head < head_end) held[slot].load(params, start, stride, piece, pieces.value());
+  }
+
+  // This row waits on its angles with memory idle, so a later token's heads start toward L2 now.
+  if (token < params.tokens.value() - kTokensAhead) {
+#pragma unroll
+    for (int slot = 0; slot < kHeadsInFlight; ++slot) {
+      const int head = first_head + slot * lanes;
+      const int64_t stride = head < params.q.count ? params.q.token_stride : params.k.token_stride;
+      if (head < head_end) held[slot].prefetch(kTokensAhead * stride, pieces.value());
+    }
   }
 
   // A token with a bad position stays untouched, so all of its warps must hear of it.
