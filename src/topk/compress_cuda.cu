@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <DType kType, int kWidth>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 2)
     compress_rows(const __grid_constant__ CompressParams params) {
   const int row = blockIdx.x * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
