@@ -120,6 +120,23 @@ def test_a_skipped_baseline_never_runs(turns):
     assert set(turns) == {"skiptile", "cuDNN"}
 
 
+def test_profiled_cases_run_last_and_keep_their_rows(monkeypatch, capsys):
+    built = []
+
+    def build(name):
+        built.append(name)
+        return Workload("4", "allocated", lambda: torch.ones(4), {})
+
+    methods = {"profiled": Method.KERNELS_ONLY, "timed": Method.PER_CALL}
+    cases = [Case("order", name, partial(build, name), how) for name, how in methods.items()]
+    monkeypatch.setattr(bench.rope, "cases", lambda device: cases)
+    monkeypatch.setattr(bench.Timer, "_kernel_seconds", lambda self, call: 1.0)
+    assert main(["bench", "--device", "cpu", "--only", "order", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["cases"]
+    assert built == ["timed", "profiled"]
+    assert [row["name"] for row in rows] == ["order profiled", "order timed"]
+
+
 @on("cuda")
 def test_compress_has_a_row_for_its_kernel_alone(device, capsys):
     options = ["--only", "sparse24.compress int8, kernel", "--skip-baseline", "*", "--json"]

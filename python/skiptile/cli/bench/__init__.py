@@ -28,7 +28,7 @@ from . import (
     video_attention,
     video_model,
 )
-from .case import Case, matches
+from .case import Case, Method, matches
 from .measure import Result, measure
 from .timing import Timer
 
@@ -69,7 +69,9 @@ def _measure_all(cases: Sequence[Case], device: str, skipped: Sequence[str]) -> 
     timer = Timer(device)
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    results = []
+    results = {}
+    # Once the profiler has run, every launch in the process costs more host time.
+    order = sorted(range(len(cases)), key=lambda at: cases[at].method is Method.KERNELS_ONLY)
     # No refresh thread: it would take the GIL in the middle of a measurement.
     with Progress(
         *columns,
@@ -79,10 +81,10 @@ def _measure_all(cases: Sequence[Case], device: str, skipped: Sequence[str]) -> 
         disable=not console.is_terminal,
     ) as progress:
         task = progress.add_task("", total=len(cases))
-        for done, case in enumerate(cases):
-            progress.update(task, completed=done, description=case.name, refresh=True)
-            results.append(measure(case, timer, skipped))
-    return results
+        for done, at in enumerate(order):
+            progress.update(task, completed=done, description=cases[at].name, refresh=True)
+            results[at] = measure(cases[at], timer, skipped)
+    return [results[at] for at in range(len(cases))]
 
 
 def run(
