@@ -114,23 +114,51 @@ struct Shares {
   }
 };
 
-// Merges the first pass's splits. A head that only pads its group gets +inf, and so no share.
+// A sum of powers of two, counted from the largest so far.
+struct LogSum {
+  float origin;
+  float total;
+
+  // The origin is finite, so that a hidden logit gives 0 and not NaN.
+  __device__ static LogSum empty() { return {-1e38F, 0}; }
+
+  template <int kCount, class Exponent>
+  __device__ __forceinline__ void add_all(Exponent exponent) {
+    float exponents[kCount];
+    float largest = origin;
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) largest = fmaxf(largest, exponents[at] = exponent(at));
+    total *= fast_exp2(origin - largest);
+    origin = largest;
+#pragma unroll
+    for (const float each : exponents) total += fast_exp2(each - largest);
+  }
+
+  __device__ float log2() const { return origin + __log2f(total); }
+};
+
+// One column's log-sum-exp over the first pass's splits `first`, `first + step`, and so on.
+__device__ __forceinline__ float log2_of_splits(const SelectParams& params, const Place& place,
+                                                int column, int first, int step) {
+  constexpr int kBatch = 8;  // whose loads go out together
+  const int splits = ceil_div(place.last(params).visible, params.plan.split_keys);
+  LogSum sum = LogSum::empty();
+  for (; first < splits; first += kBatch * step) {
+    sum.add_all<kBatch>([&](int at) {
+      const int split = first + at * step;
+      return split < splits ? place.partial_sums[split * params.plan.columns() + column]
+                            : -kInfinity;
+    });
+  }
+  return sum.log2();
+}
+
+// Merges every column's splits. A head that only pads its group gets +inf, and so no share.
 __device__ __forceinline__ void merge_sums(const SelectParams& params, const Place& place,
                                            float* log2_sums) {
-  const SelectPlan& plan = params.plan;
-  const int splits = ceil_div(place.last(params).visible, plan.split_keys);
-  constexpr int kColumns = SelectPlan::kColumns;
-  for (int column = threadIdx.x; column < kColumns; column += blockDim.x) {
-    const float* sums = place.partial_sums + column;
-    float largest = -1e38F;
-#pragma unroll 16
-    for (int split = 0; split < splits; ++split) largest = fmaxf(largest, sums[split * kColumns]);
-    float total = 0;
-#pragma unroll 16
-    for (int split = 0; split < splits; ++split)
-      total += fast_exp2(sums[split * kColumns] - largest);
-    const bool is_head = column % (1 << plan.group_shift) < params.group;
-    log2_sums[column] = is_head ? largest + __log2f(total) : kInfinity;
+  for (int column = threadIdx.x; column < SelectPlan::kColumns; column += blockDim.x) {
+    const bool is_head = column % (1 << params.plan.group_shift) < params.group;
+    log2_sums[column] = is_head ? log2_of_splits(params, place, column, 0, 1) : kInfinity;
   }
 }
 

@@ -15,29 +15,6 @@ constexpr int kLaneChunks = kMaxHeadDim / 32;  // four lanes share a row, in chu
 constexpr int kWarpKeys = gpu::kWarpSize;
 constexpr int kThreadKeys = 4;  // in the second pass
 
-// A sum of powers of two, counted from the largest so far.
-struct LogSum {
-  float origin;
-  float total;
-
-  // The origin is finite, so that a hidden logit gives 0 and not NaN.
-  __device__ static LogSum empty() { return {-1e38F, 0}; }
-
-  template <int kCount, class Exponent>
-  __device__ __forceinline__ void add_all(Exponent exponent) {
-    float exponents[kCount];
-    float largest = origin;
-#pragma unroll
-    for (int at = 0; at < kCount; ++at) largest = fmaxf(largest, exponents[at] = exponent(at));
-    total *= fast_exp2(origin - largest);
-    origin = largest;
-#pragma unroll
-    for (const float each : exponents) total += fast_exp2(each - largest);
-  }
-
-  __device__ float log2() const { return origin + __log2f(total); }
-};
-
 // They end the item's part of the workspace, as [kept_pairs, pitch].
 __device__ __forceinline__ float* kept_logits(const SelectPlan& plan, const Place& place,
                                               int pair) {
@@ -196,17 +173,8 @@ __global__ void __launch_bounds__(kThreads, kVectors ? 4 : 2)
 // Eight lanes merge one pair's splits.
 __device__ __forceinline__ float merged_sum(const SelectParams& params, const Place& place,
                                             int pair) {
-  const int splits = ceil_div(place.last(params).visible, params.plan.split_keys);
+  const float own = log2_of_splits(params, place, pair, threadIdx.x % 8, 8);
   LogSum sum = LogSum::empty();
-  for (int first = threadIdx.x % 8; first < splits; first += 64) {
-    sum.add_all<8>([&](int at) {
-      const int split = first + 8 * at;
-      return split < splits ? place.partial_sums[split * params.plan.kept_pairs + pair]
-                            : -kInfinity;
-    });
-  }
-  const float own = sum.log2();
-  sum = LogSum::empty();
   sum.add_all<8>([&](int lane) { return __shfl_sync(gpu::kAllLanes, own, lane, 8); });
   return sum.log2();
 }

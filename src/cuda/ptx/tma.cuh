@@ -41,7 +41,7 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int 
                "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
-// The same, to that address and barrier in each block of the cluster that `blocks` has a bit for.
+// As load_box(), to that address and barrier in each block of the cluster with a bit in `blocks`.
 __device__ __forceinline__ void share_box(uint32_t to, const CUtensorMap& map, Barrier& arrived,
                                           int x, int y, uint16_t blocks) {
   asm volatile(
