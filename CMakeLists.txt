@@ -1,9 +1,14 @@
 cmake_minimum_required(VERSION 3.25)
-project(skiptile VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS include/skiptile/version.h version REGEX "^#define SKIPTILE_VERSION_")
+list(TRANSFORM version REPLACE ".* " "")
+list(JOIN version "." version)
+project(skiptile VERSION ${version} LANGUAGES CXX)
 
 set(SKIPTILE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
-set(SKIPTILE_CUDA_ARCHITECTURES "80-real;90-real;80-virtual" CACHE STRING
-    "Targets of the kernels that run on any GPU")
+set(SKIPTILE_CUDA_ARCHITECTURES AUTO CACHE STRING
+    "Targets of the kernels that run on any GPU: a list, AUTO or RELEASE")
+option(SKIPTILE_ALLOW_SLOW_KERNELS "Accept an nvcc that spills or serialises a tuned kernel" OFF)
+option(SKIPTILE_SHARED "Build the C++ library as a shared one" ${BUILD_SHARED_LIBS})
 option(SKIPTILE_PYTHON "Build the Python package's library" OFF)
 option(SKIPTILE_TESTS "Build the C++ tests" OFF)
 option(SKIPTILE_WERROR "Treat warnings as errors" OFF)
@@ -20,6 +25,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(GNUInstallDirs)
+include(cmake/CudaArchitectures.cmake)
 include(cmake/FindNvcc.cmake)
 
 # What every source of the project compiles with.
@@ -49,9 +55,20 @@ set(no_gpu_source ${PROJECT_SOURCE_DIR}/src/core/no_gpu.cpp)
 list(REMOVE_ITEM host_sources ${cpu_sources} ${binding_sources} ${no_gpu_source})
 list(REMOVE_ITEM cuda_sources ${hopper_sources})
 
-add_library(skiptile STATIC ${host_sources})
+# The Python package is one file, so it always takes the static library.
+if(SKIPTILE_SHARED AND NOT SKIPTILE_PYTHON)
+  add_library(skiptile SHARED ${host_sources})
+  set_target_properties(skiptile PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  # Hides the static CUDA runtime from the program's own.
+  target_link_options(skiptile PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+else()
+  add_library(skiptile STATIC ${host_sources})
+endif()
 add_library(skiptile::skiptile ALIAS skiptile)
-target_compile_features(skiptile PUBLIC cxx_std_20)
+# The headers need C++17. A program that names no standard gets C++20.
+target_compile_features(skiptile INTERFACE
+  "$<IF:$<BOOL:$<TARGET_PROPERTY:CXX_STANDARD>>,cxx_std_17,cxx_std_20>")
 target_include_directories(skiptile PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(skiptile PRIVATE $<BUILD_INTERFACE:skiptile_internal> OpenMP::OpenMP_CXX)
@@ -78,18 +95,27 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(SKIPTILE_WITH_CUDA)
+  skiptile_cuda_architectures(architectures "${SKIPTILE_CUDA_ARCHITECTURES}")
   skiptile_add_objects(cuda ${cuda_sources})
-  set_target_properties(skiptile_cuda PROPERTIES CUDA_ARCHITECTURES "${SKIPTILE_CUDA_ARCHITECTURES}")
-  list(TRANSFORM SKIPTILE_CUDA_ARCHITECTURES REPLACE "(.+)-real" "sm_\\1" OUTPUT_VARIABLE targets)
+  set_target_properties(skiptile_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  list(TRANSFORM architectures REPLACE "(.+)-real" "sm_\\1" OUTPUT_VARIABLE targets)
   list(TRANSFORM targets REPLACE "(.+)-virtual" "compute_\\1")
   list(JOIN targets " " targets)
   set_source_files_properties(src/cuda/runtime.cu PROPERTIES
     COMPILE_DEFINITIONS SKIPTILE_CUDA_TARGETS="${targets}")
-  if(hopper_sources)
-    skiptile_add_objects(hopper ${hopper_sources})
-    set_target_properties(skiptile_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
-    target_compile_options(skiptile_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  skiptile_add_objects(hopper ${hopper_sources})
+  set_target_properties(skiptile_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(skiptile_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  set(on_slow_kernel fail)
+  if(SKIPTILE_ALLOW_SLOW_KERNELS)
+    set(on_slow_kernel warn)
   endif()
+  foreach(kernels IN ITEMS skiptile_cuda skiptile_hopper)
+    target_compile_options(${kernels} PRIVATE -Xfatbin=-compress-all -Xptxas=--verbose)
+    set_property(TARGET ${kernels} PROPERTY CUDA_COMPILER_LAUNCHER
+      sh ${PROJECT_SOURCE_DIR}/cmake/check-kernels.sh ${on_slow_kernel}
+      ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  endforeach()
   target_link_libraries(skiptile PRIVATE CUDA::cudart_static)
 else()
   target_sources(skiptile PRIVATE ${no_gpu_source})

@@ -1,6 +1,7 @@
 # The C++ library, for find_package(skiptile).
 include(CMakePackageConfigHelpers)
 set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/skiptile)
+get_target_property(library_type skiptile TYPE)
 configure_package_config_file(cmake/skiptileConfig.cmake.in skiptileConfig.cmake
   INSTALL_DESTINATION ${config_folder})
 write_basic_package_version_file(skiptileConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

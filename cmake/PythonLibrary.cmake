@@ -8,7 +8,6 @@ execute_process(
 
 add_library(skiptile_ffi MODULE ${binding_sources})
 target_include_directories(skiptile_ffi SYSTEM PRIVATE ${tvm_ffi_folder}/include)
-target_compile_definitions(skiptile_ffi PRIVATE SKIPTILE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(skiptile_ffi PRIVATE skiptile skiptile_internal)
 # Hides the static CUDA runtime from PyTorch's own.
 target_link_options(skiptile_ffi PRIVATE

@@ -1,5 +1,5 @@
 // One attention layer with no Python: norm and RoPE, causal attention, and a 2:4 projection. It
-// runs on the CPU. For a GPU, pass bf16 device memory, and a Context with that device and a stream.
+// runs on the CPU; gpu_attention.cpp shows what a GPU adds.
 #include <skiptile/attention.h>
 #include <skiptile/rope.h>
 #include <skiptile/sparse24.h>

@@ -3,11 +3,11 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "skiptile/context.h"
 #include "skiptile/error.h"
+#include "skiptile/integers.h"
 #include "skiptile/tensor.h"
 
 namespace skiptile::rope {
@@ -21,14 +21,14 @@ enum class Pairing {
 
 // The position axis of each frequency. `sections` counts each axis's frequencies; for kErnie it is
 // (h, w, t).
-std::vector<int64_t> axis_map(AxisLayout layout, std::span<const int64_t> sections);
+std::vector<int64_t> axis_map(AxisLayout layout, Integers sections);
 
 struct ApplyOptions {
   // q's token shape, after a leading dimension of up to 4 axes if there are axes. Without
   // positions, token i of each batch entry uses row i.
   std::optional<Tensor> positions = {};
   // The axis of each frequency, in host memory or as a tensor on the context's device.
-  std::optional<std::span<const int64_t>> axes = {};
+  std::optional<Integers> axes = {};
   std::optional<Tensor> axes_tensor = {};
   Pairing pairing = Pairing::kHalf;
 };

@@ -20,6 +20,7 @@ struct EngineParams : Inputs {
   Heads placed_v;
   GridTranspose order;
   int* next_work = nullptr;
+  int* saw_nan = nullptr;  // if given, a GPU sets it when an output is not finite
 
   SKIPTILE_HD const Heads& keys(const Work& work) const { return work.placed ? placed_k : k; }
   SKIPTILE_HD const Heads& values(const Work& work) const { return work.placed ? placed_v : v; }

@@ -10,7 +10,7 @@ constexpr int kTileQueries = 192;
 constexpr int kBlocks = kTileQueries / QueryBlock::kRows;
 
 // `window` counts from the block's first query and first key.
-void attend_window(QueryBlock& queries, const KeyBlock& keys, const Window& window) {
+void attend_window(QueryBlock& queries, const KeyBlock& keys, int head_dim, const Window& window) {
   if (window.covers({QueryBlock::kRows, keys.count})) {
     return queries.attend(keys, [](int, int) { return ~Ints{}; });
   }
@@ -19,10 +19,11 @@ void attend_window(QueryBlock& queries, const KeyBlock& keys, const Window& wind
   }
   Ints lanes;
   for (int lane = 0; lane < cpu::kLanes; ++lane) lanes[lane] = lane;
-  queries.attend(keys, [&](int key, int part) {
+  const auto sees = [&](int key, int part) {
     const Ints offset = key - part * cpu::kLanes - lanes;
     return (offset >= window.offsets.begin) & (offset < window.offsets.end);
-  });
+  };
+  queries.attend(keys, sees, !keys.values_are_finite(head_dim));
 }
 
 void attend_tile(const EngineParams& params, const Work& work, int tile_keys) {
@@ -43,7 +44,7 @@ void attend_tile(const EngineParams& params, const Work& work, int tile_keys) {
                 {tile.begin + first, tile.begin + lesser(first + kBlockKeys, real.end)});
       for (int block = 0; block < blocks; ++block) {
         const int shift = block * QueryBlock::kRows - first;
-        attend_window(queries[block], keys,
+        attend_window(queries[block], keys, params.shape.head_dim,
                       {{0, keys.count}, {offsets.begin + shift, offsets.end + shift}});
       }
     }

@@ -32,6 +32,14 @@ class KeyBlock {
     memset(keys + count * head_dim, 0, (round_up(count, 4) - count) * head_dim * sizeof(float));
   }
 
+  bool values_are_finite(int head_dim) const {
+    uint32_t largest = 0;
+    for (int at = 0; at < count * head_dim; ++at) {
+      largest = greater(largest, bits_as<uint32_t>(values[at]) << 1);
+    }
+    return largest < bits_as<uint32_t>(kInfinity) << 1;
+  }
+
   int count = 0;
   alignas(64) float keys[kBlockKeys * kMaxHeadDim];
   alignas(64) float values[kBlockKeys * kMaxHeadDim];
@@ -66,9 +74,10 @@ class QueryBlock {
     }
   }
 
-  // sees(key, part) is all ones in the lanes of vector `part` whose queries see that key.
+  // sees(key, part) is all ones in the lanes of vector `part` whose queries see that key. A weight
+  // of zero does not hide a value that is not finite, so that takes `skip_hidden`, which is slow.
   template <class Sees>
-  void attend(const KeyBlock& block, const Sees& sees) {
+  void attend(const KeyBlock& block, const Sees& sees, bool skip_hidden = false) {
     Column weights[kBlockKeys];
     for (int64_t key = 0; key < block.count; key += 4) {
       multiply(block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,
@@ -78,6 +87,7 @@ class QueryBlock {
     for (int part = 0; part < kVectors; ++part) {
       shrink[part] = soften(weights, block.count, part, sees);
     }
+    if (skip_hidden) return add_seen_values(block, weights, shrink, sees);
     for (int channel = 0; channel < head_dim_; channel += 4) {
       multiply(block.values + channel, 1, head_dim_, weights, block.count,
                [&](int at, int part, Floats products) {
@@ -128,6 +138,21 @@ class QueryBlock {
     for (int at = 0; at < 4; ++at) {
 #pragma GCC unroll 4
       for (int part = 0; part < kVectors; ++part) keep(at, part, sums[at][part]);
+    }
+  }
+
+  template <class Sees>
+  void add_seen_values(const KeyBlock& block, const Column* weights, const Floats* shrink,
+                       const Sees& sees) {
+    for (int channel = 0; channel < head_dim_; ++channel) {
+      for (int part = 0; part < kVectors; ++part) {
+        Floats sum = sums_[channel][part] * shrink[part];
+        for (int key = 0; key < block.count; ++key) {
+          const float value = block.values[key * head_dim_ + channel];
+          sum += sees(key, part) ? value * weights[key][part] : Floats{};
+        }
+        sums_[channel].set(part, sum);
+      }
     }
   }
 

@@ -68,8 +68,9 @@ __device__ __forceinline__ void store_rows(const EngineParams& params, const Wor
                                            OnlineSoftmax& softmax, float (&sums)[kColumns / 2],
                                            gpu::SwizzledTile<kRows, kColumns>& tile,
                                            int first_row) {
-  float log2_sums[2];
-  softmax.finish(sums, log2_sums);
+  LogSum rows[2];
+  softmax.finish(sums, params.log2_scale, rows);
+  flag_unless_finite(sums, params.saw_nan);
   __syncwarp();
 #pragma unroll
   for (int value = 0; value < kColumns / 2; value += 2) {
@@ -80,7 +81,8 @@ __device__ __forceinline__ void store_rows(const EngineParams& params, const Wor
   if (params.lse != nullptr && first_column() == 0) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      params.store_lse(work, params.token_of(work, first_row + row_of_half(half)), log2_sums[half]);
+      params.store_lse(work, params.token_of(work, first_row + row_of_half(half)),
+                       rows[half].log2());
     }
   }
   __syncwarp();

@@ -86,9 +86,6 @@ Tensor from_any(const TVMFFIAny& value) {
 
 template <>
 int64_t from_any(const TVMFFIAny& value) {
-  if (value.type_index == kTVMFFIBigInt) {
-    throw Error(Error::Kind::kValue, "skiptile: an integer argument does not fit 64 bits");
-  }
   if (value.type_index != kTVMFFIInt && value.type_index != kTVMFFIBool) wrong_type();
   return value.v_int64;
 }
@@ -128,6 +125,11 @@ Integers from_any(const TVMFFIAny& value) {
 void to_any(int64_t value, TVMFFIAny* result) {
   result->type_index = kTVMFFIInt;
   result->v_int64 = value;
+}
+
+void to_any(double value, TVMFFIAny* result) {
+  result->type_index = kTVMFFIFloat;
+  result->v_float64 = value;
 }
 
 void to_any(const std::string& value, TVMFFIAny* result) {
@@ -179,11 +181,15 @@ void check_faults() {
   }
 }
 
+bool signal_was_raised() { return TVMFFIEnvCheckSignals() != 0; }
+
 int raise_current_exception() noexcept {
   try {
     throw;
   } catch (const AlreadyRaised&) {
     return -1;
+  } catch (const cpu::Interrupted&) {
+    TVMFFIErrorSetRaisedFromCStr("EnvErrorAlreadySet", "");  // Python holds the handler's exception
   } catch (const std::bad_alloc&) {
     TVMFFIErrorSetRaisedFromCStr("MemoryError", "skiptile: out of host memory");
   } catch (const Error& error) {

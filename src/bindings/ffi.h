@@ -11,6 +11,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "cpu/interrupt.h"
 #include "skiptile/context.h"
 #include "skiptile/error.h"
 
@@ -36,6 +37,8 @@ template <>
 Integers from_any(const TVMFFIAny& value);
 
 void to_any(int64_t value, TVMFFIAny* result);
+inline void to_any(int value, TVMFFIAny* result) { to_any(int64_t{value}, result); }
+void to_any(double value, TVMFFIAny* result);
 void to_any(const std::string& value, TVMFFIAny* result);
 
 // Workspace for one call. On a GPU it comes from the caller's allocator, which orders its reuse by
@@ -59,6 +62,8 @@ Context context_for(Device device);
 void after_call(const Context& context);
 // Raises the first fault on any device that a call has used.
 void check_faults();
+// Runs Python's signal handlers. True if one raised, as that of Ctrl-C does.
+bool signal_was_raised();
 // Hands the exception in flight to Python.
 int raise_current_exception() noexcept;
 
@@ -107,6 +112,8 @@ void invoke(Result (*function)(const Context&, Parameters...), std::span<const T
             TVMFFIAny* result) {
   const auto values = read_arguments<Parameters...>(arguments);
   const Context context = context_for(std::get<0>(values).device);
+  std::optional<cpu::InterruptScope> interruptible;
+  if (!context.device.is_cuda()) interruptible.emplace(signal_was_raised);
   const auto with_context = [&](const auto&... each) { return function(context, each...); };
   store_result([&] { return std::apply(with_context, values); }, result);
   after_call(context);

@@ -1,6 +1,7 @@
 #include "skiptile/video.h"
 
 #include "bindings/ffi.h"
+#include "video/density.h"
 #include "video/placement.h"
 
 namespace skiptile::video {
@@ -59,8 +60,14 @@ void attend(const Context& context, const Tensor& q, const Tensor& k, const Tens
   attention(context, q, k, v, layout, head_kinds, out, scratch.workspace(), options);
 }
 
+double density(int64_t frames, int64_t frame_tokens, int64_t text_tokens, int64_t half_width,
+               int64_t sink) {
+  return density_of({frames, frame_tokens, text_tokens}, half_width, sink);
+}
+
 }  // namespace
 
+SKIPTILE_EXPORT(video_density, density)
 SKIPTILE_EXPORT(video_place, move<place>)
 SKIPTILE_EXPORT(video_restore, move<restore>)
 SKIPTILE_EXPORT(video_place_qkv, place_qkv)

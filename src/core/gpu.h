@@ -15,6 +15,9 @@ std::string build_description();
 // Throws, with the reason, where there is no usable GPU.
 int device_count();
 std::string device_name(int index);
+int compute_capability(int index);  // 90 for Hopper
+// The one for which the kernels that run on that GPU were compiled. Throws if none can run.
+int compiled_capability(int index);
 
 // Makes a device current for a scope.
 class DeviceGuard {

@@ -21,6 +21,8 @@ namespace gpu {
 std::string build_description() { return ""; }
 int device_count() { refuse(); }
 std::string device_name(int /*index*/) { refuse(); }
+int compute_capability(int /*index*/) { refuse(); }
+int compiled_capability(int /*index*/) { refuse(); }
 DeviceGuard::DeviceGuard(Device /*device*/) { refuse(); }
 DeviceGuard::~DeviceGuard() = default;
 bool is_capturing(const Context& /*context*/) { refuse(); }

@@ -40,13 +40,20 @@ int size_of(DType dtype) {
 
 Tensor Tensor::contiguous(const void* data, DType dtype, std::initializer_list<int64_t> shape,
                           Device device) {
-  require(shape.size() <= kMaxRank, "Tensor: a view has at most 6 dimensions");
-  Tensor tensor{const_cast<void*>(data), dtype, device, static_cast<int>(shape.size())};
-  int64_t stride = 1;
+  return view(data, dtype, Sizes(shape), nullptr, device);
+}
+
+Tensor Tensor::view(const void* data, DType dtype, const Sizes& shape, const Sizes* strides,
+                    Device device) {
+  require(shape.count <= kMaxRank, "Tensor: a view has at most 6 dimensions");
+  require(strides == nullptr || strides->count == shape.count,
+          "Tensor: a view needs as many strides as it has dimensions");
+  Tensor tensor{const_cast<void*>(data), dtype, device, shape.count};
+  int64_t row_major = 1;
   for (int dim = tensor.rank - 1; dim >= 0; --dim) {
-    tensor.shape[dim] = shape.begin()[dim];
-    tensor.strides[dim] = stride;
-    stride *= tensor.shape[dim];
+    tensor.shape[dim] = shape.values[dim];
+    tensor.strides[dim] = strides != nullptr ? strides->values[dim] : row_major;
+    row_major *= tensor.shape[dim];
   }
   return tensor;
 }

@@ -22,7 +22,8 @@ void parallel_for(int64_t count, int64_t cost, const Body& body) {
   run_ranges(count, cost, false, call_range_body<Body>, &body);
 }
 
-// The same for items of unequal cost: threads take short ranges in turn.
+// The same for items of unequal cost: threads take short ranges in turn. Between two ranges the
+// loop can be interrupted.
 template <class Body>
 void parallel_for_uneven(int64_t count, int64_t cost, const Body& body) {
   run_ranges(count, cost, true, call_range_body<Body>, &body);

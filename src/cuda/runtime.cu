@@ -13,23 +13,39 @@ namespace {
 
 __device__ FaultRecord shared_fault_record;
 
+// Compiled for the same targets as every kernel that is not Hopper's alone.
+__global__ void stand_in_kernel() {}
+
 std::string version_text(int version) {
   return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
 std::string explain(cudaError_t status) {
-  if (status == cudaErrorInsufficientDriver) {
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    if (driver == 0) return "no NVIDIA driver was found";
-    return "the NVIDIA driver supports CUDA " + version_text(driver) +
-           ", but skiptile was built with CUDA " + version_text(CUDART_VERSION) +
-           "; update the driver (CUDA 13 needs 580 or later) or rebuild with an older nvcc";
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  const std::string versions = "the NVIDIA driver supports CUDA " + version_text(driver) +
+                               ", but skiptile was built with CUDA " + version_text(CUDART_VERSION);
+  const std::string no_binary =
+      "this build (" SKIPTILE_CUDA_TARGETS ") has no binary for the GPU, and ";
+  const std::string rebuild = "reinstall skiptile from source on this machine, which builds one";
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorCallRequiresNewerDriver:
+      if (driver == 0) return "no NVIDIA driver was found";
+      return versions +
+             "; update the driver (CUDA 13 needs 580 or later) or rebuild with an older nvcc";
+    case cudaErrorUnsupportedPtxVersion:
+      return no_binary + "the driver is too old to compile its PTX: " + versions +
+             "; update the driver, or " + rebuild;
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+      return no_binary + "the driver's PTX compiler is missing or disabled; " + rebuild;
+    case cudaErrorNoKernelImageForDevice:
+      return no_binary + "no PTX that it can run; if its compute capability is 8.0 or later, " +
+             rebuild;
+    default:
+      return std::string("CUDA failed: ") + cudaGetErrorString(status);
   }
-  if (status == cudaErrorNoKernelImageForDevice) {
-    return "this build has no code for the GPU; skiptile needs compute capability 8.0 or later";
-  }
-  return std::string("CUDA failed: ") + cudaGetErrorString(status);
 }
 
 struct DeviceState {
@@ -101,6 +117,15 @@ std::string device_name(int index) {
   cudaDeviceProp properties;
   check_cuda(cudaGetDeviceProperties(&properties, index));
   return properties.name;
+}
+
+int compute_capability(int index) { return device_info(Device::cuda(index)).compute_capability; }
+
+int compiled_capability(int index) {
+  const DeviceGuard guard(Device::cuda(index));
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, stand_in_kernel));
+  return attributes.ptxVersion;
 }
 
 DeviceGuard::DeviceGuard(Device device) {

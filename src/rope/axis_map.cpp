@@ -54,7 +54,7 @@ int fill_axis_map(const Checker& check, AxisLayout layout, std::span<const int64
   return static_cast<int>(count);
 }
 
-std::vector<int64_t> axis_map(AxisLayout layout, std::span<const int64_t> sections) {
+std::vector<int64_t> axis_map(AxisLayout layout, Integers sections) {
   const Context host;
   std::array<int64_t, kMaxFrequencies> axes;
   const int count = fill_axis_map(Checker("rope.axis_map", host), layout, sections, axes);

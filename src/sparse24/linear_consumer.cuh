@@ -51,6 +51,10 @@ class Consumer {
   __device__ __forceinline__ void multiply(int count, Sums& sums) {
     uint32_t nibbles[GpuLayout::kSteps][T::kOwnBands];
     uint32_t previous = 0;
+    // The first product ignores these zeros, but without them CUDA 12 serialises every wgmma.
+    for_each(sums, [](float& sum, int, int) { sum = 0; });
+#pragma unroll
+    for (auto& band : sums) ptx::pin(band);
 #pragma unroll 1
     for (int done = 0; done < count; ++done) {
       block_.barriers.full[position_.stage].wait(position_.parity);

@@ -1,6 +1,7 @@
 // The weight's rows run across a vector's lanes. A group's four columns of x fill each quarter of
 // a vector, so one in-lane permutation by the nibbles picks every row's operand.
 #include "cpu/convert.h"
+#include "cpu/interrupt.h"
 #include "cpu/threads.h"
 #include "sparse24/linear.h"
 
@@ -160,6 +161,7 @@ void run_cpu<cpu::kIsa>(const LinearParams& params) {
   const Panel panel(params.tokens, weight.columns);
   const int64_t pitch = panel.pitch;
   for (int first = 0; first < params.tokens; first += panel.tokens) {
+    cpu::allow_interrupt();
     const int count = lesser(panel.tokens, params.tokens - first);
     const auto for_blocks = [&](const auto& body) {
       for (int at = 0; at < count; at += block_tokens(count - at)) {

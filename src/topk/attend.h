@@ -28,7 +28,8 @@ struct AttendPlan {
 // out and lse, where they are wanted.
 struct Outputs {
   Heads out;
-  Heads lse;  // as [batch, tokens, heads, 1]
+  Heads lse;               // as [batch, tokens, heads, 1]
+  int* saw_nan = nullptr;  // if given, a GPU sets it when an output is not finite
 
   SKIPTILE_HD void store_lse(int64_t offset, float log2_sum) const {
     if (lse.data != nullptr) static_cast<float*>(lse.data)[offset] = log2_sum * engine::kLn2;
@@ -83,9 +84,9 @@ struct PrepareParams : Problem, Outputs {
 };
 
 void run_cuda(const Context& context, const AttendParams& params);
-// The last step of that, where the lists were split.
-void launch_merge(const Context& context, const AttendParams& params);
 void run_cuda(const Context& context, const PrepareParams& params);
+// On a GPU, attends anew with each row whose output holds NaN. Without `saw_nan` it reads them all.
+void repair_rows(const Context& context, const AttendParams& params);
 template <Isa>
 void run_cpu(const AttendParams& params);
 template <Isa>

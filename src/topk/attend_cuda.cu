@@ -6,6 +6,7 @@
 #include "cuda/early_launch.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "topk/block_lists.cuh"
+#include "topk/merge.cuh"
 
 namespace skiptile::topk {
 namespace {
@@ -257,9 +258,10 @@ class Consumer {
   }
 
   __device__ __forceinline__ void write_rows() {
-    float log2_sums[2];
+    engine::LogSum rows[2];
     auto& sums = warp_.sums[0];
-    warp_.softmax[0].finish(sums, log2_sums);
+    warp_.softmax[0].finish(sums, params_.log2_scale, rows);
+    engine::flag_unless_finite(sums, params_.saw_nan);
     const int head_dim = params_.shape.head_dim;
     const AttendPlan& plan = params_.plan;
     const Heads& out = params_.out;
@@ -280,8 +282,7 @@ class Consumer {
             (int64_t{block_.tile.first_row + tokens_[half]} * params_.shape.heads + head) *
                 plan.splits +
             block_.split;
-        if (engine::first_column() == 0)
-          params_.partials[plan.partial_rows * head_dim + row] = log2_sums[half];
+        if (engine::first_column() == 0) partial_sums(params_)[row] = rows[half];
         write_all([&](int column, float low, float high) {
           *reinterpret_cast<float2*>(params_.partials + row * head_dim + column) = {low, high};
         });
@@ -289,7 +290,7 @@ class Consumer {
       }
       if (engine::first_column() == 0) {
         params_.store_lse(params_.query_offset(params_.lse, block_.tile, tokens_[half], head),
-                          log2_sums[half]);
+                          rows[half].log2());
       }
       uint16_t* row = static_cast<uint16_t*>(out.data) +
                       params_.query_offset(out, block_.tile, tokens_[half], head);

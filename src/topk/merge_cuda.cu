@@ -1,8 +1,7 @@
 // Merges the partial outputs of split lists, in a fixed order. It ends a decode step, so all of its
 // loads go out at once.
-#include "attention/softmax.cuh"
 #include "cuda/early_launch.cuh"
-#include "topk/attend.h"
+#include "topk/merge.cuh"
 
 namespace skiptile::topk {
 namespace {
@@ -11,7 +10,7 @@ constexpr int kThreadSplits = 16;
 constexpr int kMaxParts = AttendPlan::kMaxSplits / kThreadSplits;
 
 struct Partial {
-  float origin = -1e38F;
+  float origin = -FLT_MAX;
   float total = 0;
   float sum = 0;
 
@@ -37,17 +36,21 @@ __global__ void __launch_bounds__(kMaxHeadDim* kMaxParts, 1)
 
   const int head_dim = params.shape.head_dim;
   const int64_t first = (int64_t{tile.first_row + token} * params.shape.heads + head) * plan.splits;
-  const float* log2_sums = params.partials + plan.partial_rows * head_dim + first;
+  const engine::LogSum* sums = partial_sums(params) + first;
   const float* outputs = params.partials + first * head_dim + threadIdx.x;
   Partial splits[kThreadSplits];
 #pragma unroll
   for (int at = 0; at < kThreadSplits; ++at) {
     const int split = threadIdx.y * kThreadSplits + at;
-    if (split < plan.splits) splits[at] = {log2_sums[split], 1, outputs[split * head_dim]};
+    if (split >= plan.splits) continue;
+    const engine::LogSum sum = sums[split];
+    splits[at] = {sum.origin, sum.total, outputs[split * head_dim]};
   }
   Partial merged;
 #pragma unroll
-  for (const Partial& split : splits) merged.add(split);
+  for (const Partial& split : splits) {
+    merged.add({split.origin, split.total, split.sum * split.total});  // it was normalised
+  }
   parts[threadIdx.y][threadIdx.x] = {merged.origin, merged.total, merged.sum};
   __syncthreads();
   if (threadIdx.y != 0) return;

@@ -49,6 +49,7 @@ struct Scratch {
   Tensor blocks;
   engine::Segment* segments = nullptr;
   int* next_work = nullptr;
+  int* saw_nan = nullptr;
   size_t bytes = 0;
 
   Scratch(const Problem& problem, const Config& config, Steps steps, Device device,
@@ -68,6 +69,7 @@ struct Scratch {
     if (steps.attend) {
       attend_plan = AttendPlan(problem, device);
       partials = arena.take<float>(attend_plan.bytes);
+      if (device.is_cuda()) saw_nan = arena.take<int>(sizeof(int));
     }
     if (steps.select && steps.attend) {
       blocks = arena.tensor(DType::kInt32, {shape.kv_heads, problem.rows, config.topk}, device);
@@ -107,6 +109,15 @@ AttendParams attend_params(const Checker& check, const Problem& problem, const O
       scratch.partials};
 }
 
+// A token that is alone in its sequence shares no product, and the CPU keeps tokens apart itself.
+void keep_nan_from_neighbours(const Context& context, const AttendParams& params) {
+  if (!context.device.is_cuda() || params.longest_q <= 1) return;
+#if SKIPTILE_WITH_CUDA
+  const gpu::DeviceGuard guard(context.device);
+  repair_rows(context, params);
+#endif
+}
+
 // select(), attend() or attention() on a packed batch.
 class PackedCall {
  public:
@@ -142,27 +153,33 @@ class PackedCall {
     check_.dtype({"blocks", blocks}, kIndexTypes);
     check_.shaped({"blocks", blocks}, {k_.size(1), problem_.rows, blocks.size(2)});
     check_.in_range("the number of blocks in a list", blocks.size(2), 0, kMaxListed);
-    const Outputs outputs = check_outputs(check_, q_, out, options_.lse);
+    Outputs outputs = check_outputs(check_, q_, out, options_.lse);
     const Scratch scratch = claim(workspace, out, options_.lse, blocks);
+    outputs.saw_nan = scratch.saw_nan;
     if (problem_.rows == 0) return;
     const AttendParams params = attend_params(check_, problem_, outputs, scratch, blocks);
     if (!context().device.is_cuda()) check_blocks(params);
     run(context(), PrepareParams{problem_, outputs});
     run(context(), params);
+    keep_nan_from_neighbours(context(), params);
   }
 
   void attention(const Tensor& out, Workspace workspace) {
-    const Outputs outputs = check_outputs(check_, q_, out, options_.lse);
+    Outputs outputs = check_outputs(check_, q_, out, options_.lse);
     const Scratch scratch = claim(workspace, out, options_.lse, std::nullopt);
+    outputs.saw_nan = scratch.saw_nan;
     const int dense_queries = count_dense_queries();
     if (dense_queries > 0) problem_.first_position = static_cast<int>(problem_.rules.dense_end());
     const SelectParams selection = checked_selection(scratch, scratch.blocks);
     if (problem_.rows == 0) return;
     run(context(), PrepareParams{problem_, outputs, {}, scratch.segments});
     if (dense_queries > 0) attend_densely(outputs, scratch, dense_queries);
-    if (dense_queries > 0 && problem_.longest_k <= problem_.first_position) return;
-    choose(scratch, selection);
-    run(context(), attend_params(check_, problem_, outputs, scratch, scratch.blocks));
+    const AttendParams params = attend_params(check_, problem_, outputs, scratch, scratch.blocks);
+    if (dense_queries == 0 || problem_.longest_k > problem_.first_position) {
+      choose(scratch, selection);
+      run(context(), params);
+    }
+    keep_nan_from_neighbours(context(), params);
   }
 
  private:
@@ -244,6 +261,7 @@ class PackedCall {
     params.mask.kind = engine::Mask::Kind::kSegments;
     params.mask.segments = {scratch.segments, problem_.sequences.count(), longest};
     params.next_work = scratch.next_work;
+    params.saw_nan = outputs.saw_nan;
     if (problem_.sequences.count() > 0) run(context(), params);
   }
 
@@ -323,7 +341,9 @@ void decode(const Context& context, const Tensor& q, const PagedCache& cache,
   if (problem.rows == 0) return;
   const Scratch scratch(problem, config, kBoth, q.device, workspace.data);
   run(context, select_params(problem, scratch, scratch.blocks, cache.compressed));
-  run(context, attend_params(check, problem, outputs, scratch, scratch.blocks));
+  const AttendParams params = attend_params(check, problem, outputs, scratch, scratch.blocks);
+  run(context, params);
+  keep_nan_from_neighbours(context, params);
 }
 
 }  // namespace skiptile::topk

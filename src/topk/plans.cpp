@@ -71,7 +71,7 @@ AttendPlan::AttendPlan(const Problem& problem, Device device) {
   splits = static_cast<int>(std::clamp<int64_t>(wanted, 1, most));
   if (splits == 1) return;
   partial_rows = int64_t{problem.rows} * problem.shape.heads * splits;
-  bytes = partial_rows * (problem.shape.head_dim + 1) * sizeof(float);
+  bytes = partial_rows * (problem.shape.head_dim + 2) * sizeof(float);  // with each LogSum
 }
 
 }  // namespace skiptile::topk

@@ -8,8 +8,10 @@
 
 namespace skiptile::topk {
 
+using engine::exponent_of;
 using engine::fast_exp2;
 using engine::lane_index;
+using engine::LogSum;
 
 inline constexpr int kSlots = 16;  // a thread's columns: pairs 16 * (lane % 4) and on, of each 64
 
@@ -61,6 +63,16 @@ struct Place {
   }
 };
 
+// Calls body(std::integral_constant) with the number of a thread's slots that one token has.
+template <class Body>
+__device__ __forceinline__ void with_token_slots(const SelectPlan& plan, Body body) {
+  if (plan.group_shift >= 4) return body(std::integral_constant<int, kSlots>{});
+  if (plan.group_shift == 3) return body(std::integral_constant<int, 8>{});
+  if (plan.group_shift == 2) return body(std::integral_constant<int, 4>{});
+  if (plan.group_shift == 1) return body(std::integral_constant<int, 2>{});
+  body(std::integral_constant<int, 1>{});
+}
+
 // The second pass, for one thread's slots. It hides nothing, because no one reads a score that the
 // query cannot see.
 struct Shares {
@@ -72,69 +84,31 @@ struct Shares {
     for (int slot = 0; slot < kSlots; ++slot) origins[slot] = log2_sums[first_pair + slot];
   }
 
-  __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
-                                       int first_key, const float* logits) const {
-    const int shift = params.plan.group_shift;
-    const int first_token = first_pair >> shift;
-    float* scores = place.scores + first_token * params.plan.pitch + first_key + lane_index() / 4;
-    float shares[2][kSlots];
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        shares[half][slot] =
-            fast_exp2(fmaf(logits[value_of(slot, half)], params.log2_scale, -origins[slot]));
-      }
-    }
-    const int tokens = place.tile.rows - first_token;
-    if (shift >= 4) return store<kSlots>(shares, scores, 0, tokens, shift - 4);
-    if (shift == 3) return store<8>(shares, scores, params.plan.pitch, tokens, 0);
-    if (shift == 2) return store<4>(shares, scores, params.plan.pitch, tokens, 0);
-    if (shift == 1) return store<2>(shares, scores, params.plan.pitch, tokens, 0);
-    store<1>(shares, scores, params.plan.pitch, tokens, 0);
-  }
-
   // A token has kHeads slots in each of 2^lane_shift lanes.
   template <int kHeads>
-  __device__ __forceinline__ static void store(const float (&shares)[2][kSlots], float* scores,
-                                               int pitch, int tokens, int lane_shift) {
+  __device__ __forceinline__ void store(const SelectParams& params, const Place& place,
+                                        int first_key, const float* logits) const {
+    const int lane_shift = kHeads == kSlots ? params.plan.group_shift - 4 : 0;
+    const int first_token = first_pair / kHeads >> lane_shift;
+    const int tokens = place.tile.rows - first_token;
+    float* scores = place.scores + first_token * params.plan.pitch + first_key + lane_index() / 4;
+    const auto share = [&](int slot, int half) {
+      return fast_exp2(exponent_of(logits[value_of(slot, half)], params.log2_scale) -
+                       origins[slot]);
+    };
 #pragma unroll
-    for (int token = 0; token < kSlots / kHeads; ++token) {
+    for (int token = 0; token < kSlots / kHeads; ++token, scores += params.plan.pitch) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float sum = shares[half][token * kHeads];
+        float sum = share(token * kHeads, half);
 #pragma unroll
-        for (int head = 1; head < kHeads; ++head) sum += shares[half][token * kHeads + head];
+        for (int head = 1; head < kHeads; ++head) sum += share(token * kHeads + head, half);
         if (lane_shift >= 1) sum += __shfl_xor_sync(gpu::kAllLanes, sum, 1);
         if (lane_shift >= 2) sum += __shfl_xor_sync(gpu::kAllLanes, sum, 2);
-        if (token < tokens && lane_index() % (1 << lane_shift) == 0)
-          scores[token * pitch + 8 * half] = sum;
+        if (token < tokens && lane_index() % (1 << lane_shift) == 0) scores[8 * half] = sum;
       }
     }
   }
-};
-
-// A sum of powers of two, counted from the largest so far.
-struct LogSum {
-  float origin;
-  float total;
-
-  // The origin is finite, so that a hidden logit gives 0 and not NaN.
-  __device__ static LogSum empty() { return {-1e38F, 0}; }
-
-  template <int kCount, class Exponent>
-  __device__ __forceinline__ void add_all(Exponent exponent) {
-    float exponents[kCount];
-    float largest = origin;
-#pragma unroll
-    for (int at = 0; at < kCount; ++at) largest = fmaxf(largest, exponents[at] = exponent(at));
-    total *= fast_exp2(origin - largest);
-    origin = largest;
-#pragma unroll
-    for (const float each : exponents) total += fast_exp2(each - largest);
-  }
-
-  __device__ float log2() const { return origin + __log2f(total); }
 };
 
 // One column's log-sum-exp over the first pass's splits `first`, `first + step`, and so on.

@@ -1,9 +1,12 @@
+#include "cpu/interrupt.h"
 #include "cpu/threads.h"
 #include "topk/head_products.h"
 #include "topk/select.h"
 
 namespace skiptile::topk {
 namespace {
+
+constexpr int64_t kLogitsBetweenInterrupts = 1 << 24;  // of each worker
 
 static_assert(SelectPlan::kCpuHeads == kHeadsAtOnce, "the plan sizes the logits");
 
@@ -68,18 +71,24 @@ template <>
 void run_cpu<cpu::kIsa>(const SelectParams& params) {
   const SelectPlan& plan = params.plan;
   const int64_t items = int64_t{plan.slots} * params.shape.kv_heads;
-  const int64_t cost = ceil_div(items, plan.chunk_items) * (plan.pitch * params.group + 64);
-  // Each worker owns a part of the workspace, and takes every so many rows.
-  cpu::parallel_for(plan.chunk_items, cost, [&](int64_t begin, int64_t end) {
-    for (int64_t worker = begin; worker < end; ++worker) {
-      for (int64_t item = worker; item < items; item += plan.chunk_items) {
-        const QueryTile tile = params.tile(static_cast<int>(item % plan.slots), 1);
-        if (tile.rows == 0 || !params.is_sparse(tile.first_position)) continue;
-        select_row(params, tile, static_cast<int>(item / plan.slots),
-                   params.scratch + worker * plan.item_floats);
+  const int64_t item_logits = int64_t{plan.pitch} * params.group + 64;
+  const int64_t round_items = ceil_div(kLogitsBetweenInterrupts, item_logits) * plan.chunk_items;
+  for (int64_t first = 0; first < items; first += round_items) {
+    cpu::allow_interrupt();
+    const int64_t last = lesser(first + round_items, items);
+    const int64_t cost = ceil_div(last - first, plan.chunk_items) * item_logits;
+    // Each worker owns a part of the workspace, and takes every so many rows.
+    cpu::parallel_for(plan.chunk_items, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t worker = begin; worker < end; ++worker) {
+        for (int64_t item = first + worker; item < last; item += plan.chunk_items) {
+          const QueryTile tile = params.tile(static_cast<int>(item % plan.slots), 1);
+          if (tile.rows == 0 || !params.is_sparse(tile.first_position)) continue;
+          select_row(params, tile, static_cast<int>(item / plan.slots),
+                     params.scratch + worker * plan.item_floats);
+        }
       }
-    }
-  });
+    });
+  }
 }
 
 }  // namespace skiptile::topk

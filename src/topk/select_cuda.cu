@@ -37,32 +37,33 @@ struct SumPass {
   __device__ SumPass(const SelectParams& params, const Place& place, const float*)
       : seen_by_all(params.rules.windows_in(place.tile.first_position + 1)) {
 #pragma unroll
-    for (float& origin : origins) origin = -1e38F;
+    for (float& origin : origins) origin = -FLT_MAX;
   }
 
   __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
                                        int first_key, Logits& logits) {
     if (first_key + 16 > seen_by_all) hide_future(params, place, first_key, logits);
-    const float scale = params.log2_scale;
+#pragma unroll
+    for (float& logit : logits) logit = exponent_of(logit, params.log2_scale);
     const auto larger = [&](int slot) {
       return fmaxf(logits[value_of(slot, 0)], logits[value_of(slot, 1)]);
     };
     float highest = 0;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot)
-      highest = fmaxf(highest, fmaf(larger(slot), scale, -origins[slot]));
+      highest = fmaxf(highest, larger(slot) - origins[slot]);
     if (highest > kHeadroom) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
-        if (!(fmaf(larger(slot), scale, -origins[slot]) > kHeadroom)) continue;
-        totals[slot] *= fast_exp2(origins[slot] - larger(slot) * scale);
-        origins[slot] = larger(slot) * scale;
+        if (!(larger(slot) - origins[slot] > kHeadroom)) continue;
+        totals[slot] *= fast_exp2(origins[slot] - larger(slot));
+        origins[slot] = larger(slot);
       }
     }
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      totals[slot] += fast_exp2(fmaf(logits[value_of(slot, 0)], scale, -origins[slot])) +
-                      fast_exp2(fmaf(logits[value_of(slot, 1)], scale, -origins[slot]));
+      totals[slot] += fast_exp2(logits[value_of(slot, 0)] - origins[slot]) +
+                      fast_exp2(logits[value_of(slot, 1)] - origins[slot]);
     }
   }
 
@@ -104,6 +105,11 @@ struct ScorePass : Shares {
 
   __device__ ScorePass(const SelectParams&, const Place&, const float* log2_sums)
       : Shares(log2_sums, topk::first_pair()) {}
+  __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
+                                       int first_key, const Logits& logits) const {
+    with_token_slots(params.plan,
+                     [&](auto heads) { store<heads.value>(params, place, first_key, logits); });
+  }
   __device__ void finish(const Place&) const {}
 };
 

@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kThreads, kVectors ? 4 : 2)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         sums[stack][half][threadIdx.x].add_all<kWarpKeys / 4>(
-            [&](int at) { return logits[value_of(at, half)] * params.log2_scale; });
+            [&](int at) { return exponent_of(logits[value_of(at, half)], params.log2_scale); });
       }
     }
   }
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
       for (int at = 0; at < kThreadKeys; ++at) {
         scores[at] +=
-            fast_exp2(fmaf(logits[head][at], params.log2_scale, -log2_sums[first + head]));
+            fast_exp2(exponent_of(logits[head][at], params.log2_scale) - log2_sums[first + head]);
       }
     }
   }

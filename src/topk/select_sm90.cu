@@ -47,9 +47,8 @@ class KeyRing {
   template <class Multiply, class Use>
   __device__ __forceinline__ void walk(Multiply multiply, Use use) {
     ptx::RingPosition<kStages> reading;
-    ptx::RingPosition<kStages> filling{kStages - 1, 1};
 #pragma unroll 1
-    for (int tile = 0; tile < tiles_; ++tile, reading.advance(), filling.advance()) {
+    for (int tile = 0; tile < tiles_; ++tile, reading.advance()) {
       barriers_.full[reading.stage].wait(reading.parity);
       ptx::wgmma_fence();
       multiply(ptx::MatrixDescriptor(ptx::shared_address(stages_ + reading.stage)));
@@ -57,8 +56,10 @@ class KeyRing {
       ptx::wgmma_wait<0>();
       barriers_.empty[reading.stage].arrive_as_warp();
       if (threadIdx.x < gpu::kWarpSize && tile + kStages - 1 < tiles_) {
-        barriers_.empty[filling.stage].wait(filling.parity);
-        if (ptx::elect_one()) load(tile + kStages - 1, filling.stage);
+        const bool wraps = reading.stage == 0;
+        const int before = wraps ? kStages - 1 : reading.stage - 1;
+        barriers_.empty[before].wait(reading.parity ^ wraps);
+        if (ptx::elect_one()) load(tile + kStages - 1, before);
         __syncwarp();
       }
       use(tile);
@@ -160,13 +161,13 @@ __global__ void __launch_bounds__(kThreads, 2)
       });
 
   float no_output[4] = {};
-  float log2_sums[2];
-  softmax.finish(no_output, log2_sums);
+  LogSum rows[2];
+  softmax.finish(no_output, params.log2_scale, rows);
   if (engine::first_column() != 0) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     place.partial_sums[place.split * kPairs + block_pair + warp_row + engine::row_of_half(half)] =
-        log2_sums[half];
+        rows[half].log2();
   }
 }
 
@@ -211,21 +212,25 @@ __global__ void __launch_bounds__(kThreads, 2)
   const ptx::MatrixDescriptor queries(ptx::shared_address(&shared.queries) +
                                       group * (kPairs / 2) * Tile::kRowBytes);
   const int first_key = keys.begin + threadIdx.x / gpu::kWarpSize % 4 * 16;
-  float logits[4 * kSlots];
-  ring.walk(
-      [&](ptx::MatrixDescriptor tile) {
-        ptx::wgmma<kType, false>(logits, tile.at(0), queries.at(0));
+  // A loop for each size of group, because one for all would spill what each keeps in registers.
+  with_token_slots(params.plan, [&](auto heads) {
+    float logits[4 * kSlots];
+    ring.walk(
+        [&](ptx::MatrixDescriptor tile) {
+          ptx::wgmma<kType, false>(logits, tile.at(0), queries.at(0));
 #pragma unroll
-        for (int step = 1; step < kColumns / 16; ++step) {
-          ptx::wgmma<kType, true>(logits, tile.at(Tile::along(0, step)),
-                                  queries.at(QueryTileData::along(0, step)));
-        }
-      },
-      [&](int tile) {
-        ptx::pin(logits);
-        shares[0].take(params, place, first_key + tile * kKeys, logits);
-        shares[1].take(params, place, first_key + tile * kKeys, logits + 2 * kSlots);
-      });
+          for (int step = 1; step < kColumns / 16; ++step) {
+            ptx::wgmma<kType, true>(logits, tile.at(Tile::along(0, step)),
+                                    queries.at(QueryTileData::along(0, step)));
+          }
+        },
+        [&](int tile) {
+          ptx::pin(logits);
+          const int key = first_key + tile * kKeys;
+          shares[0].store<heads.value>(params, place, key, logits);
+          shares[1].store<heads.value>(params, place, key, logits + 2 * kSlots);
+        });
+  });
 }
 
 template <int kColumns>

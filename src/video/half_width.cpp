@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "attention/inputs.h"
+#include "video/density.h"
 #include "video/token_order.h"
 
 namespace skiptile::video {
@@ -18,6 +19,13 @@ int64_t hidden_pairs(int64_t video_tokens, int64_t half_width, int64_t sink) {
 }
 
 }  // namespace
+
+double density_of(const Layout& layout, int64_t half_width, int64_t sink) {
+  const int64_t video_tokens = layout.frames * layout.frame_tokens;
+  const auto tokens = static_cast<double>(video_tokens + layout.text_tokens);
+  const int64_t hidden = hidden_pairs(video_tokens, half_width, std::min(sink, video_tokens));
+  return hidden == 0 ? 1 : 1 - static_cast<double>(hidden) / (tokens * tokens);
+}
 
 int64_t half_width(const Layout& layout, double density, int64_t sink) {
   const Context host;

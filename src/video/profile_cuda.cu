@@ -104,14 +104,14 @@ __global__ void __launch_bounds__(T::kThreads, 1)
     attention::await_tile();
   }
 
-  float log2_sums[2];
-  warp.softmax[0].finish(warp.sums[0], log2_sums);
+  attention::LogSum rows[2];
+  warp.softmax[0].finish(warp.sums[0], params.log2_scale, rows);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int sample = first_sample + first_row + attention::row_of_half(half);
     if (sample >= params.size.samples) continue;
     const int64_t row = params.row_of(flat_head, way, sample, split);
-    if (attention::first_column() == 0) params.log2_sums[row] = log2_sums[half];
+    if (attention::first_column() == 0) params.log2_sums[row] = rows[half].log2();
     float* partial = params.partials + row * head_dim + attention::first_column();
 #pragma unroll
     for (int value = 2 * half; value < T::kColumns / 2; value += 4) {

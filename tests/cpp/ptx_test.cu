@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/gpu.h"
-#include "cuda/launch.cuh"
+#include "cuda/early_launch.cuh"
 #include "cuda/packet.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
@@ -75,9 +75,11 @@ __device__ void multiply(Shared& shared, float (&d)[kSize / 2]) {
 }
 
 // Loads a from `first_row` of head 0 and b from head 1. Writes a itself, or its product with b.
+// The last block does the work, so that in a cluster its rank is not zero.
 template <Form kForm>
 __global__ void load_and_multiply(const __grid_constant__ CUtensorMap map, int first_row,
                                   float* out) {
+  if (blockIdx.x + 1 < gridDim.x) return;
   auto& shared = gpu::shared_storage<Shared>();
   if (threadIdx.x == 0) {
     shared.arrived.init(1);
@@ -137,11 +139,15 @@ class Ptx : public testing::Test {
   }
 
   template <Form kForm>
-  std::vector<float> run(int first_row, int rows) {
+  std::vector<float> run(int first_row, int rows, unsigned cluster_blocks = 1) {
     const auto map =
         gpu::make_tensor_map({input_, {kSize, kSize, 2, 1}, {2 * kSize, kSize, 0}}, kSize);
-    gpu::launch({Device::cuda()}, load_and_multiply<kForm>,
-                {1, ptx::kWarpgroupThreads, sizeof(Shared)}, map.value(), first_row, output_);
+    const Context context{Device::cuda()};
+    const gpu::HopperLaunch launch(
+        context, {cluster_blocks, ptx::kWarpgroupThreads, sizeof(Shared)}, false, cluster_blocks);
+    gpu::allow_shared_bytes(context, load_and_multiply<kForm>, sizeof(Shared));
+    gpu::check_cuda(cudaLaunchKernelEx(launch.config(), load_and_multiply<kForm>, map.value(),
+                                       first_row, output_));
     std::vector<float> result(rows * kSize);
     gpu::check_cuda(
         cudaMemcpy(result.data(), output_, result.size() * sizeof(float), cudaMemcpyDefault));
@@ -183,6 +189,9 @@ TEST_F(Ptx, WgmmaWithAInRegisters) {
 }
 TEST_F(Ptx, WgmmaWithBTransposed) {
   EXPECT_EQ(run<Form::kTransposedB>(0, kProductRows), product(true));
+}
+TEST_F(Ptx, WgmmaWithBTransposedInACluster) {
+  EXPECT_EQ(run<Form::kTransposedB>(0, kProductRows, 2), product(true));
 }
 TEST_F(Ptx, Mma) { EXPECT_EQ(run<Form::kMma>(0, kProductRows), product(false)); }
 TEST_F(Ptx, MmaWithBTransposed) {

@@ -6,9 +6,8 @@
 namespace skiptile::ptx {
 
 // Describes 64 rows of 32 bytes, which lie as unswizzled matrices of 8 x 16 bytes, row-major.
-// In a cluster, the address's upper bits hold the block's rank.
 __device__ __forceinline__ uint64_t kept_values_descriptor(uint32_t address) {
-  return uint64_t{256 >> 4} << 32 | (128 >> 4) << 16 | (address & 0x3FFFF) >> 4;
+  return uint64_t{256 >> 4} << 32 | (128 >> 4) << 16 | address_field(address);
 }
 
 // clang-format off

@@ -7,12 +7,17 @@ namespace skiptile::ptx {
 
 inline constexpr int kWarpgroupThreads = 128;
 
+// A descriptor's field for a shared address, whose upper bits hold the block's rank in its cluster.
+__device__ __forceinline__ uint32_t address_field(uint32_t address) {
+  return (address & 0x3FFFF) >> 4;
+}
+
 // Describes an operand in the layout of gpu::SwizzledTile. `panel_bytes` counts only for a B that
 // is transposed and more than 64 elements wide.
 class MatrixDescriptor {
  public:
   __device__ explicit MatrixDescriptor(uint32_t address, uint32_t panel_bytes = 16)
-      : low_(address >> 4 | panel_bytes >> 4 << 16) {}
+      : low_(address_field(address) | panel_bytes >> 4 << 16) {}
 
   __device__ uint64_t at(uint32_t byte_offset) const {
     constexpr uint64_t kSwizzle128 = 1ULL << 62;
