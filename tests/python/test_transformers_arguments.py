@@ -165,3 +165,45 @@ def test_a_saved_model_loads_as_a_stock_one(tmp_path):
     with_topk(stock).save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same_in_fp32(loaded(tokens).logits, stock(tokens).logits)
+
+
+each_feature = pytest.mark.parametrize(
+    ("operation", "enable"),
+    [
+        ("enable_topk", lambda model: enable_topk(model, SMALL)),
+        ("enable_fused_rope", enable_fused_rope),
+    ],
+    ids=["topk", "fused_rope"],
+)
+
+
+@each_feature
+@pytest.mark.parametrize(
+    "options", [{"softcap": 30.0}, {"memory": transformers.DynamicCache()}], ids=["new", "cache"]
+)
+def test_an_unknown_argument_is_refused_before_the_cache_is_written(operation, enable, options):
+    model, cache = tiny_model("Qwen3VLText"), transformers.DynamicCache()
+    enable(model)
+    with raises(ValueError, operation, *options, transformers.__version__):
+        model(random_tokens(1, 8), past_key_values=cache, **options)
+    assert cache.get_seq_length() == 0
+
+
+def with_new_argument(self, hidden_states, position_embeddings, cache, past_key_values, bias): ...
+def with_hidden_cache(self, hidden_states, position_embeddings, **options): ...
+
+
+@each_feature
+@pytest.mark.parametrize(
+    ("forward", "word"), [(with_new_argument, "bias"), (with_hidden_cache, "cache")]
+)
+def test_a_layer_with_another_calling_convention_is_refused(
+    operation, enable, forward, word, monkeypatch
+):
+    model = tiny_model("Qwen3VLText")
+    layer = model.layers[0].self_attn
+    attributes = set(vars(layer))
+    monkeypatch.setattr(type(layer), "forward", forward)
+    with raises(ValueError, operation, "Qwen3VLTextAttention", word):
+        enable(model)
+    assert set(vars(layer)) == attributes

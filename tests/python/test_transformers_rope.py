@@ -170,3 +170,32 @@ def test_a_replaced_forward_is_refused_and_no_layer_changes():
     assert "forward" not in vars(model.layers[0].self_attn)
     disable(model)
     assert model.layers[1].self_attn.forward is print
+
+
+@pytest.mark.parametrize("name", MULTI_AXIS)
+def test_a_model_that_has_come_to_rotate_in_another_way_is_refused(name, monkeypatch):
+    model = tiny_model(name)
+    module = sys.modules[type(model).__module__]
+    stock = module.apply_rotary_pos_emb
+    monkeypatch.setattr(module, "apply_rotary_pos_emb", lambda q, k, c, s: stock(q, k, c, -s))
+    with raises(ValueError, "enable_fused_rope", type(model.layers[0].self_attn).__name__):
+        enable_fused_rope(model)
+
+
+def test_enabling_leaves_the_random_numbers_alone():
+    model = tiny_model("Qwen3VLText")
+    before = torch.get_rng_state()
+    enable_fused_rope(model)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_an_attention_function_gets_the_arguments_that_it_names():
+    gains = []
+
+    def attend(module, query, *others, gain, **options):
+        gains.append(gain)
+        return query.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("with_gain", attend)
+    fused(tiny_model("Glm4vText", attn_implementation="with_gain"))(random_tokens(1, 4), gain=3)
+    assert gains == [3, 3]

@@ -310,15 +310,9 @@ def test_prefill_runs_under_torch_compile(use_cache):
 
 
 @torch.no_grad()
-def test_smollm2_with_every_block_gives_stock_logits():
-    name = "HuggingFaceTB/SmolLM2-135M"
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, use_safetensors=True
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-    except OSError:
-        pytest.skip(f"cannot fetch {name}")
+def test_smollm2_with_every_block_gives_stock_logits(smollm2):
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     tides = " ".join(f"On day {day} the tide turned at {day % 12 + 1}." for day in range(1, 9))
     inputs = tokenizer([tides, "The harbour master kept a"], padding=True, return_tensors="pt")

@@ -6,6 +6,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from ... import topk
+from ._arguments import FOR_ATTENTION, FOR_OTHERS, refuse_unknown
 from ._cache import paged_layer
 from ._layout import Layout, Row
 
@@ -51,6 +52,9 @@ def _refuse_unsupported(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
 ) -> None:
     """Before the cache is written, so that it survives the error."""
+    refuse_unknown("enable_topk", options, FOR_OTHERS, FOR_ATTENTION, ["dropout"])
+    if options.get("is_causal") is False:
+        raise ValueError("enable_topk: the model asks for attention that is not causal")
     if options.get("dropout"):
         raise ValueError("enable_topk: there is no attention dropout; call model.eval()")
     if options.get("output_attentions"):

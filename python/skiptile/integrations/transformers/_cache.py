@@ -14,6 +14,14 @@ from ._layout import Layout, can_wait_for
 MAX_KEYS = 2_000_000  # that a row of topk.decode's page table may cover
 
 
+def _stock_length_after_crop(length: int, count: int) -> int:
+    """A positive count is the length to keep in transformers 5.17, and an error in later ones."""
+    layer, nothing = DynamicLayer(), torch.empty(1, 1, length, 1, device="meta")
+    layer.update(nothing, nothing)
+    layer.crop(count)
+    return layer.get_seq_length()
+
+
 class PagedLayer(CacheLayerMixin):
     """Stands in for a `DynamicLayer`. Its pages grow in steps, so few tokens cause a copy."""
 
@@ -108,10 +116,14 @@ class PagedLayer(CacheLayerMixin):
         self.columns *= 0  # in place, if it is a tensor
 
     def crop(self, tokens_to_remove: int) -> None:
-        """As in transformers, a negative count is dropped and a positive one is kept."""
+        """Drops as many tokens as a negative count says, or all that there are."""
         count = int(tokens_to_remove)
-        kept = min(count, self.columns) if count > 0 else max(self.columns + count, 0)
-        self.columns -= self.columns - kept
+        if count > 0:
+            count = _stock_length_after_crop(int(self.columns), count) - int(self.columns)
+        self._drop(-count)
+
+    def _drop(self, tokens: int) -> None:
+        self.columns = max(self.columns - tokens, 0)
 
     def batch_select_indices(self, indices: Any) -> None:
         rows = torch.arange(len(self.k), device=self.k.device)[indices]
@@ -131,7 +143,6 @@ class StaticPagedLayer(PagedLayer):
     """Stands in for a `StaticLayer`: a step changes no shape, address or Python value."""
 
     is_compileable = True
-    is_croppable = False
 
     def __init__(self, like: torch.Tensor, config: topk.Config, capacity: int) -> None:
         super().__init__(like, config, capacity)
@@ -144,6 +155,9 @@ class StaticPagedLayer(PagedLayer):
         super()._allocate(like, batch, capacity)
         for tensor in self._tensors():
             torch._dynamo.mark_static_address(tensor)
+
+    def _drop(self, tokens: int) -> None:
+        self.columns.sub_(tokens).clamp_(min=0)
 
     @property
     def batch_size(self) -> int:

@@ -8,6 +8,7 @@ import transformers
 from torch.utils.hooks import RemovableHandle
 
 from ... import topk
+from ._arguments import cache_parameter, not_understood
 from ._attention import attend
 from ._layout import make_layout
 from ._models import WITH_TOPK, attention_layers
@@ -20,6 +21,7 @@ transformers.AttentionMaskInterface.register(IMPLEMENTATION, make_layout)
 
 class _Enabled(NamedTuple):
     config: topk.Config
+    cache_name: str
     hook: RemovableHandle
     previous_implementation: str
 
@@ -28,11 +30,12 @@ def enable(model: torch.nn.Module, config: topk.Config) -> None:
     layers = attention_layers("enable_topk", model, WITH_TOPK)
     for layer in layers:
         _require_support(layer, config)
+    cache_names = [cache_parameter("enable_topk", layer) for layer in layers]
     disable(model)
     _unshare_configs(model)
-    for layer in layers:
+    for layer, cache_name in zip(layers, cache_names, strict=True):
         hook = layer.register_forward_pre_hook(_pass_cache_to_attention, with_kwargs=True)
-        layer._skiptile_topk = _Enabled(config, hook, layer.config._attn_implementation)
+        layer._skiptile_topk = _Enabled(config, cache_name, hook, layer.config._attn_implementation)
     for layer in layers:
         layer.config._attn_implementation = IMPLEMENTATION
 
@@ -81,9 +84,14 @@ def _pass_cache_to_attention(
             f"enable_topk: the model was since set to {layer.config._attn_implementation} "
             "attention; call disable(model) first"
         )
-    return arguments, {
-        **keywords,
-        "past_key_values": None,
-        "topk_cache": keywords.get("past_key_values"),
-        "topk_config": layer._skiptile_topk.config,
-    }
+    config, cache_name, *_ = layer._skiptile_topk
+    cache = keywords.get(cache_name)
+    if any(isinstance(argument, transformers.Cache) for argument in arguments):
+        raise ValueError(f"enable_topk: a layer got its cache by position, but needs {cache_name}=")
+    if cache is not None and not isinstance(cache, transformers.Cache):
+        raise not_understood("enable_topk", f"the cache is a {type(cache).__name__}")
+    # Under another name, the stock layer might write the cache itself.
+    for name, value in keywords.items():
+        if name != cache_name and isinstance(value, transformers.Cache):
+            raise not_understood("enable_topk", f"a layer got a cache as {name}")
+    return arguments, {**keywords, cache_name: None, "topk_cache": cache, "topk_config": config}
