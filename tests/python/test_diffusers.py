@@ -25,6 +25,7 @@ from skiptile.integrations.diffusers import disable, enable_sparse_attention
 ENABLE = "diffusers.enable_sparse_attention"
 ALWAYS_SPARSE = {"density": 0.25, "dense_steps": 0, "dense_layers": 0}
 
+pytestmark = pytest.mark.filterwarnings(f"ignore:{ENABLE}")  # these videos are tiny
 every_model = pytest.mark.parametrize("name", CONFIGS)
 one_of_each = pytest.mark.parametrize("name", ONE_OF_EACH)
 
@@ -209,6 +210,20 @@ def test_a_compiled_model_takes_new_grids_and_settings(part):
     assert pattern_of(model, "Wan", [900, 800]) == "ddss"
     disable(model)
     assert pattern_of(model, "Wan", [700]) == ""
+
+
+@pytest.mark.compile
+@one_of_each
+def test_blocks_compiled_as_dynamic_serve_every_size_of_video(name):
+    torch.compiler.reset()
+    stock = transformer(name)
+    model = enabled(stock, **ALWAYS_SPARSE)
+    for block in (*getattr(model, "blocks", ()), *getattr(model, "transformer_blocks", ())):
+        block.compile(dynamic=True, fullgraph=True, backend="aot_eager")
+    model(**inputs(name))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for frames in (5, 7):
+            assert_matches_masked_stock(model, stock, inputs(name, frames=frames), name)
 
 
 @pytest.mark.compile

@@ -1,17 +1,19 @@
 """Sparse VideoGen in the video transformers of diffusers. See docs/diffusers.md."""
 
+import warnings
+import weakref
 from typing import Any
 
+import torch
 from diffusers import DiffusionPipeline
 
 from ... import _checks
 from ._models import Family, family_of
 from ._processors import Processor
-from ._schedule import Schedule
+from ._schedule import OPERATION, Schedule
 
 __all__ = ["disable", "enable_sparse_attention"]
 
-_ENABLE = "diffusers.enable_sparse_attention"
 _PIPELINE_COMPONENTS = "transformer", "transformer_2"
 _HOOK_HANDLE = "_skiptile_hook_handle"
 _LARGEST_HEAD_DIM = 256
@@ -29,7 +31,7 @@ def _transformers(operation: str, target: Any) -> list[tuple[Any, Family]]:
 def _check_not_parallel(model: Any) -> None:
     if model._parallel_config is not None:
         raise ValueError(
-            f"{_ENABLE}: the model is split by enable_parallelism, but each layer needs all of "
+            f"{OPERATION}: the model is split by enable_parallelism, but each layer needs all of "
             "its tokens and heads"
         )
 
@@ -43,14 +45,14 @@ def _check_supported(model: Any, family: Family) -> None:
     head_dim = model.config.attention_head_dim
     if head_dim % 8 or head_dim > _LARGEST_HEAD_DIM:
         raise ValueError(
-            f"{_ENABLE}: attention_head_dim is {head_dim}, "
+            f"{OPERATION}: attention_head_dim is {head_dim}, "
             f"but must be a multiple of 8 up to {_LARGEST_HEAD_DIM}"
         )
     for index, layer in enumerate(family.layers(model)):
         kind = type(_stock_processor(layer))
         if kind not in family.stock_processors:
             raise ValueError(
-                f"{_ENABLE}: layer {index} has a {kind.__name__}, whose work would be lost; "
+                f"{OPERATION}: layer {index} has a {kind.__name__}, whose work would be lost; "
                 f"it needs a {family.stock_processors[0].__name__}"
             )
 
@@ -58,9 +60,19 @@ def _check_supported(model: Any, family: Family) -> None:
 class _ReadCall:
     """The forward pre-hook, which tells the schedule what the processors cannot see."""
 
-    def __init__(self, family: Family, schedule: Schedule) -> None:
+    def __init__(self, family: Family, schedule: Schedule, target: object) -> None:
         self.family = family
         self.schedule = schedule
+        self.pipeline = weakref.ref(target) if isinstance(target, DiffusionPipeline) else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "pipeline": None}  # a copy of the model belongs to no pipeline
+
+    def _video_steps(self) -> int:
+        """0 if unknown. A graph must not depend on it."""
+        if torch.compiler.is_compiling() or self.pipeline is None:
+            return 0
+        return getattr(self.pipeline(), "num_timesteps", 0)
 
     def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         _check_not_parallel(model)
@@ -68,14 +80,15 @@ class _ReadCall:
             processor = layer.processor
             if not isinstance(processor, Processor) or processor.schedule is not self.schedule:
                 raise RuntimeError(
-                    f"{_ENABLE}: the attention processors have been replaced since, as "
+                    f"{OPERATION}: the attention processors have been replaced since, as "
                     "fuse_qkv_projections does; enable sparse attention again, or disable it"
                 )
         position = self.family.timestep_position
         latents = args[0] if args else kwargs.get("hidden_states")
         timestep = args[position] if len(args) > position else kwargs.get("timestep")
         if latents is not None and timestep is not None:  # else the model says what is missing
-            self.schedule.begin_call(*self.family.grid(model.config, latents.shape), timestep)
+            grid = self.family.grid(model.config, latents.shape)
+            self.schedule.begin_call(*grid, timestep, self._video_steps())
 
 
 def _restore(model: Any, family: Family) -> None:
@@ -104,17 +117,27 @@ def enable_sparse_attention(
         dense_steps: how many denoising steps at the start of each video stay dense.
         dense_layers: how many layers at the start of each transformer stay dense.
     """
-    transformers = _transformers(_ENABLE, pipe_or_transformer)
+    transformers = _transformers(OPERATION, pipe_or_transformer)
     for model, family in transformers:
         _check_supported(model, family)
     defaults = transformers[0][1]
-    density = _checks.real(_ENABLE, "density", defaults.density if density is None else density)
+    density = _checks.real(OPERATION, "density", defaults.density if density is None else density)
     if not 0 < density <= 1:
-        raise ValueError(f"{_ENABLE}: density is {density}, but must be above 0 and at most 1")
+        raise ValueError(f"{OPERATION}: density is {density}, but must be above 0 and at most 1")
     dense_steps = defaults.dense_steps if dense_steps is None else dense_steps
     dense_layers = defaults.dense_layers if dense_layers is None else dense_layers
-    dense_steps = _checks.integer(_ENABLE, "dense_steps", dense_steps, 0)
-    dense_layers = _checks.integer(_ENABLE, "dense_layers", dense_layers, 0)
+    dense_steps = _checks.integer(OPERATION, "dense_steps", dense_steps, 0)
+    dense_layers = _checks.integer(OPERATION, "dense_layers", dense_layers, 0)
+
+    layers = max(len(family.layers(model)) for model, family in transformers)
+    if density == 1 or dense_layers >= layers:
+        dense_steps = 0  # no step differs from another
+    if density < 1 and dense_layers >= layers:
+        warnings.warn(
+            f"{OPERATION}: dense_layers is {dense_layers}, but the model has {layers} layers, so "
+            "it runs at a density of 1; lower dense_layers",
+            stacklevel=2,
+        )
 
     schedule = Schedule(dense_steps)  # one for all: a second transformer takes over in mid-video
     for model, family in transformers:
@@ -122,8 +145,8 @@ def enable_sparse_attention(
         for index, layer in enumerate(family.layers(model)):
             layer_density = 1.0 if index < dense_layers else density
             layer.set_processor(family.processor(layer.processor, schedule, layer_density))
-        handle = model.register_forward_pre_hook(_ReadCall(family, schedule), with_kwargs=True)
-        setattr(model, _HOOK_HANDLE, handle)
+        hook = _ReadCall(family, schedule, pipe_or_transformer)
+        setattr(model, _HOOK_HANDLE, model.register_forward_pre_hook(hook, with_kwargs=True))
 
 
 def disable(pipe_or_transformer: object) -> None:

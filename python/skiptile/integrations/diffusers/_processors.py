@@ -8,7 +8,7 @@ from diffusers.models.attention_processor import FusedCogVideoXAttnProcessor2_0
 from torch import Tensor
 
 from ._prologue import Norms, Table, norm_and_rotate
-from ._schedule import Schedule
+from ._schedule import OPERATION, Schedule
 
 
 def _split_heads(attn: Any, projections: Iterable[Tensor]) -> list[Tensor]:
@@ -33,8 +33,21 @@ def _project_out(attn: Any, x: Tensor) -> Tensor:
 def _refuse(name: str, argument: Tensor | None) -> None:
     if argument is not None:
         raise ValueError(
-            f"diffusers.enable_sparse_attention: a self-attention layer got {name}, "
+            f"{OPERATION}: a self-attention layer got {name}, "
             "which sparse attention does not support in this model"
+        )
+
+
+def _check_servable(q: Tensor) -> None:
+    if q.requires_grad:
+        raise ValueError(
+            f"{OPERATION}: the model's weights or inputs require a gradient, but skiptile has "
+            "no backward pass; call it under torch.no_grad()"
+        )
+    if q.is_cuda and q.dtype not in (torch.bfloat16, torch.float16):
+        raise TypeError(
+            f"{OPERATION}: the model computes in {q.dtype}, "
+            "but a GPU needs torch.bfloat16 or torch.float16"
         )
 
 
@@ -62,7 +75,7 @@ class HunyuanVideoProcessor(Processor):
         video_tokens = video.shape[1]
         dual_stream = attn.add_q_proj is not None
         q, k, v = _project(attn, video if dual_stream else torch.cat([video, text], dim=1))
-        self.schedule.check_input(video_tokens, q)
+        _check_servable(q)
         norms = Norms(attn.norm_q, attn.norm_k)
         q, k = norm_and_rotate(q, k, norms, image_rotary_emb, text_tokens=q.shape[1] - video_tokens)
         if dual_stream:
@@ -71,7 +84,7 @@ class HunyuanVideoProcessor(Processor):
 
         # The model's mask is [batch, 1, 1, keys], and hides only what follows each prompt.
         lengths = None if attention_mask is None else attention_mask[:, 0, 0, video_tokens:].sum(1)
-        out = self.schedule.attend(q, k, v, self.density, text_lengths=lengths)
+        out = self.schedule.attend(q, k, v, video_tokens, self.density, text_lengths=lengths)
         video, text = out[:, :video_tokens], out[:, video_tokens:]
         return (_project_out(attn, video), attn.to_add_out(text)) if dual_stream else (video, text)
 
@@ -97,9 +110,9 @@ class WanProcessor(Processor):
         _refuse("encoder_hidden_states", encoder_hidden_states)
         _refuse("attention_mask", attention_mask)
         q, k, v = _project(attn, hidden_states, fused=attn.fused_projections)
-        self.schedule.check_input(hidden_states.shape[1], q)
+        _check_servable(q)
         q, k = norm_and_rotate(q, k, Norms(attn.norm_q, attn.norm_k, across_heads=True), rotary_emb)
-        out = self.schedule.attend(q, k, v, self.density, sink=self.schedule.frame_tokens)
+        out = self.schedule.attend(q, k, v, hidden_states.shape[1], self.density, sink_frames=1)
         return _project_out(attn, out)
 
 
@@ -120,10 +133,11 @@ class CogVideoXProcessor(Processor):
         fused = isinstance(self.stock, FusedCogVideoXAttnProcessor2_0)
         tokens = torch.cat([encoder_hidden_states, hidden_states], dim=1)
         q, k, v = _project(attn, tokens, fused=fused)
-        self.schedule.check_input(hidden_states.shape[1], q)
+        _check_servable(q)
         norms = Norms(attn.norm_q, attn.norm_k)
         q, k = norm_and_rotate(
             q, k, norms, image_rotary_emb, text_tokens=text_tokens, text_first=True
         )
-        out = _project_out(attn, self.schedule.attend(q, k, v, self.density, text_first=True))
+        out = self.schedule.attend(q, k, v, hidden_states.shape[1], self.density, text_first=True)
+        out = _project_out(attn, out)
         return out[:, text_tokens:], out[:, :text_tokens]

@@ -1,56 +1,112 @@
 """Counts denoising steps, and attends densely or sparsely by that count.
 
-The count lives in a CPU tensor that only two opaque operations touch. So torch.compile has no
-Python value to specialise on, and one graph serves every step.
+The count and the grid live in a CPU tensor that only two opaque operations touch. So torch.compile
+has no Python value to specialise on, and one graph serves every step and every size of video.
 """
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
-from ... import attention, video
+from ... import _native, attention, video
 
-_OPERATION = "diffusers.enable_sparse_attention"
-_LAST_TIMESTEP, _STEP = 0, 1  # the entries of a progress tensor
+OPERATION = "diffusers.enable_sparse_attention"
 _READS_ON_THE_HOST = (torch.Tag.cudagraph_unsafe,)
+# The entries of a state tensor.
+_LAST_TIMESTEP, _STEP, _FRAMES, _FRAME_TOKENS, _WARNED_OF_STEPS, _WARNED_OF_DENSITY = range(6)
+_DENSITY_TOLERANCE = 0.1  # relative; a video of a real size comes within a few percent
+
+
+def _warn_once(state: Tensor, entry: int, message: str) -> None:
+    if not state[entry]:
+        state[entry] = 1
+        warnings.warn(f"{OPERATION}: {message}", stacklevel=2)
+
+
+def _count_step(state: Tensor, now: float, dense_steps: int, video_steps: int) -> None:
+    """Timesteps fall within a video, and repeat when guidance calls the model twice a step."""
+    last, step = float(state[_LAST_TIMESTEP]), int(state[_STEP])
+    if now == last:
+        return
+    state[_LAST_TIMESTEP], state[_STEP] = now, 0 if now > last else step + 1
+
+    if video_steps:
+        too_short, cause = video_steps <= dense_steps, f"the video has {video_steps} steps"
+    elif now > last:
+        too_short, cause = 0 <= step < dense_steps, f"the last video had {step + 1} steps"
+    else:
+        too_short = now < (dense_steps - step - 1) * (last - now)
+        cause = f"at its pace, from timestep {last:g} to {now:g}, the video ends before that"
+    if too_short:
+        message = f"dense_steps is {dense_steps}, but {cause}, so it runs at a density of 1"
+        _warn_once(state, _WARNED_OF_STEPS, f"{message}; lower dense_steps")
 
 
 @torch.library.custom_op(
-    "skiptile_diffusers::count_step", mutates_args=["progress"], tags=_READS_ON_THE_HOST
+    "skiptile_diffusers::begin_call", mutates_args=["state"], tags=_READS_ON_THE_HOST
 )
-def _count_step(timestep: Tensor, progress: Tensor) -> None:
-    """Timesteps fall within a video, and repeat when guidance calls the model twice a step."""
-    now = float(timestep.max())  # a conditioning frame's tokens stay at 0
-    last = float(progress[_LAST_TIMESTEP])
-    if now > last:
-        progress[_STEP] = 0
-    elif now < last:
-        progress[_STEP] += 1
-    progress[_LAST_TIMESTEP] = now
+def _begin_call(
+    state: Tensor,
+    frames: int,
+    frame_tokens: int,
+    timestep: Tensor,
+    dense_steps: int,
+    video_steps: int,
+) -> None:
+    state[_FRAMES], state[_FRAME_TOKENS] = frames, frame_tokens
+    if dense_steps:  # reading the timestep waits for the GPU
+        now = float(timestep.max())  # a conditioning frame's tokens stay at 0
+        _count_step(state, now, dense_steps, video_steps)
 
 
-@torch.library.custom_op("skiptile_diffusers::attend", mutates_args=(), tags=_READS_ON_THE_HOST)
+def _warn_of_another_density(
+    state: Tensor, layout: video.Layout, density: float, half_width: int, sink: int
+) -> None:
+    sizes = layout.frames, layout.frame_tokens, layout.text_tokens
+    real = _native.function("video_density")(*sizes, half_width, sink)
+    if abs(real - density) > _DENSITY_TOLERANCE * density:
+        _warn_once(
+            state,
+            _WARNED_OF_DENSITY,
+            f"density is {density:g}, but {layout.frames} frames of {layout.frame_tokens} tokens "
+            f"run at a density of {real:.2f}: the text and the sink are always seen, and the band "
+            "widens in steps of 128 tokens",
+        )
+
+
+@torch.library.custom_op(
+    "skiptile_diffusers::attend", mutates_args=["state"], tags=_READS_ON_THE_HOST
+)
 def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     text_lengths: Tensor | None,
-    progress: Tensor,
+    state: Tensor,
     dense_steps: int,
-    frames: int,
-    frame_tokens: int,
+    video_tokens: int,
     text_first: bool,
     density: float,
-    sink: int,
+    sink_frames: int,
 ) -> Tensor:
-    video_tokens = frames * frame_tokens
-    layout = video.Layout(frames, frame_tokens, q.shape[1] - video_tokens, text_first)
-    half_width = video.half_width(layout, density, sink=sink)
-    if half_width < video_tokens and float(progress[_STEP]) >= dense_steps:
-        return video.attention(
-            q, k, v, layout, half_width=half_width, sink=sink, text_lengths=text_lengths
+    frames, frame_tokens = int(state[_FRAMES]), int(state[_FRAME_TOKENS])
+    if video_tokens != frames * frame_tokens:
+        raise RuntimeError(
+            f"{OPERATION}: a layer got {video_tokens} video tokens, but the hook saw "
+            f"{frames * frame_tokens}; call the model itself, not its forward method, and do not "
+            "put back processors that were replaced"
         )
+    if not dense_steps or state[_STEP] >= dense_steps:
+        layout = video.Layout(frames, frame_tokens, q.shape[1] - video_tokens, text_first)
+        sink = sink_frames * frame_tokens
+        half_width = video.half_width(layout, density, sink=sink)
+        _warn_of_another_density(state, layout, density, half_width, sink)
+        if half_width < video_tokens:
+            return video.attention(
+                q, k, v, layout, half_width=half_width, sink=sink, text_lengths=text_lengths
+            )
     key_lengths = None if text_lengths is None else video_tokens + text_lengths
     return attention.dense(q, k, v, key_lengths=key_lengths)
 
@@ -66,48 +122,30 @@ class Schedule:
     def __init__(self, dense_steps: int) -> None:
         self._dense_steps = dense_steps
         with torch.inference_mode(False):  # an inference tensor could not be updated outside it
-            self._progress = torch.tensor([-math.inf, 0], dtype=torch.float64, device="cpu")
-        self.forget_grid()
+            self._state = torch.zeros(_WARNED_OF_DENSITY + 1, dtype=torch.float64, device="cpu")
+        self._state[_LAST_TIMESTEP], self._state[_STEP] = -math.inf, -1
 
     def forget_grid(self) -> None:
-        self.frames = self.frame_tokens = 0
+        self._state[_FRAMES] = 0
 
-    def begin_call(self, frames: int, frame_tokens: int, timestep: Tensor) -> None:
-        self.frames, self.frame_tokens = frames, frame_tokens
-        if self._dense_steps:  # reading the timestep waits for the GPU
-            _count_step(timestep, self._progress)
-
-    def check_input(self, video_tokens: int, q: Tensor) -> None:
-        if video_tokens != self.frames * self.frame_tokens:
-            raise RuntimeError(
-                f"{_OPERATION}: a layer got {video_tokens} video tokens, but the hook saw "
-                f"{self.frames * self.frame_tokens}; call the model itself, not its forward "
-                "method, and do not put back processors that were replaced"
-            )
-        if q.requires_grad:
-            raise ValueError(
-                f"{_OPERATION}: the model's weights or inputs require a gradient, but skiptile has "
-                "no backward pass; call it under torch.no_grad()"
-            )
-        if q.is_cuda and q.dtype not in (torch.bfloat16, torch.float16):
-            raise TypeError(
-                f"{_OPERATION}: the model computes in {q.dtype}, "
-                "but a GPU needs torch.bfloat16 or torch.float16"
-            )
+    def begin_call(self, frames: int, frame_tokens: int, timestep: Tensor, steps: int) -> None:
+        """`steps` is the number that the video has, or 0 if that is not known."""
+        _begin_call(self._state, frames, frame_tokens, timestep, self._dense_steps, steps)
 
     def attend(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        video_tokens: int,
         density: float,
         *,
-        sink: int = 0,
+        sink_frames: int = 0,
         text_first: bool = False,
         text_lengths: Tensor | None = None,
     ) -> Tensor:
         """[batch, tokens, heads * head_dim]. Only text that follows the video can have lengths."""
-        timing = self._progress, self._dense_steps
-        mask = self.frames, self.frame_tokens, text_first, density, sink
+        timing = self._state, self._dense_steps
+        mask = video_tokens, text_first, density, sink_frames
         heads: Tensor = _attend(q, k, v, text_lengths, *timing, *mask)
         return heads.flatten(2)
