@@ -38,7 +38,7 @@ GRID = "best_mask_idx context_length num_frame frame_size"
 REORDER = "tensor fix_len reorder_len reorder_num_frame frame_size"
 PARAMETERS = {
     "triton_mrope_fused": f"{ROPE} mrope_interleaved mrope_interleaved_glm is_neox_style axis_map",
-    "triton_ernie45_rope_fused_inplace": f"{ROPE} is_neox_style",
+    "triton_ernie45_rope_fused_inplace": f"{ROPE} is_neox_style match_cuda_rope=False",
     "get_xine_cache": "lengths cache is_prompts=False",
     "hunyuan_sparse_head_placement": f"query key value query_out key_out value_out {GRID}",
     "ref_hunyuan_sparse_head_placement": f"query key value {GRID}",
@@ -115,6 +115,27 @@ def test_ernie_never_narrows_its_cache(device, cache_dtype, neox):
         return compat.triton_ernie45_rope_fused_inplace(*tensors, [22, 22, 20], 128, 128, neox)
 
     check_flat_rope(device, rotate, ERNIE_AXES, 128, neox, cache_dtype)
+
+
+@on_each_device
+def test_ernie_takes_match_cuda_rope(device):
+    def rotate(*tensors):
+        options = [22, 22, 20], 128, 128, True
+        return compat.triton_ernie45_rope_fused_inplace(*tensors, *options, match_cuda_rope=True)
+
+    check_flat_rope(device, rotate, ERNIE_AXES, 128, True, "float32")
+
+
+@on("cuda")
+def test_a_gpu_rounds_in_the_order_that_match_cuda_rope_asks_for(device):
+    q, k, cache = torch.randn(3, 500, 128, device=device)
+    (x, y), (cos, sin) = q.chunk(2, 1), cache.chunk(2, 1)
+    # A float64 holds the product of two floats exactly, as a fused multiply-add does.
+    expected = torch.cat([x.double() * cos - y * sin, y.double() * cos + x * sin], 1).float()
+    positions = torch.arange(500, device=device).expand(3, -1)
+    options = [22, 22, 20], 128, 128, True
+    compat.triton_ernie45_rope_fused_inplace(q, k, cache, positions, *options, True)
+    assert_same_bits(q, expected)
 
 
 @on("cuda")

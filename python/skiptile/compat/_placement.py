@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import video
-from .._arrays import shape_of
+from .._arrays import empty_like, shape_of
 from .._dispatch import define
 
 # One operation, so that all six tensors are checked before any is written.
@@ -50,7 +50,7 @@ def ref_hunyuan_sparse_head_placement(
     frame_size: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`hunyuan_sparse_head_placement` into new tensors."""
-    outputs = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+    outputs = empty_like(query), empty_like(key), empty_like(value)
     _place_qkv(query, key, value, *outputs, best_mask_idx, context_length, num_frame, frame_size)
     return outputs
 

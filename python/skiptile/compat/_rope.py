@@ -59,8 +59,13 @@ def triton_ernie45_rope_fused_inplace(
     head_size: int,
     rotary_dim: int,
     is_neox_style: bool,
+    match_cuda_rope: bool = False,
 ) -> None:
-    """Rotate q and k in place in Ernie-4.5-VL's layout. `mrope_section` is (h, w, t)."""
+    """Rotate q and k in place in Ernie-4.5-VL's layout. `mrope_section` is (h, w, t).
+
+    `match_cuda_rope` asks for the order of roundings of SGLang's CUDA kernel. The GPU kernel here
+    always has that order, so the flag changes nothing.
+    """
     if cos_sin_cache.device != q.device:
         cos_sin_cache = cos_sin_cache.to(q.device)
     _apply_flat(
