@@ -1,7 +1,7 @@
 """Treats PyTorch tensors and NumPy arrays alike, with or without PyTorch installed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ else:
     Array = TypeVar("Array", bound=AnyArray)
 
 ARRAY_TYPES = (torch.Tensor, np.ndarray) if HAS_TORCH else (np.ndarray,)
+ALLOCATION_ERRORS = MemoryError, RuntimeError  # NumPy's and PyTorch's
 
 
 def dtype_name(dtype: object) -> str:
@@ -47,15 +48,43 @@ def shape_of(operation: str, name: str, array: AnyArray, *ranks: int) -> tuple[i
     return shape
 
 
-def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
-    """A contiguous array in the framework of `like` and on its device."""
+class Unallocated:
+    """Stands in for a result that did not fit in memory, so that its operation can look for why.
+
+    Input past a limit then gets the error that names the limit. `view` repeats a single element.
+    """
+
+    def __init__(self, view: AnyArray, error: BaseException) -> None:
+        self.view = view
+        self.error = error
+
+
+def unallocated(like: Array, shape: Sequence[int], dtype: Any, error: BaseException) -> Array:
+    """An `Unallocated`, which only an operation may receive."""
+    view: AnyArray
     if isinstance(like, np.ndarray):
-        return np.empty(shape, dtype or like.dtype)
-    if dtype is None:
-        return like.new_empty(shape)
-    return like.new_empty(shape, dtype=getattr(torch, dtype))
+        view = np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, [0] * len(shape))
+    else:
+        view = like.new_empty((), dtype=dtype).expand(shape)
+    return cast(Array, Unallocated(view, error))
+
+
+def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+    """A contiguous array in the framework of `like` and on its device, for an operation to fill."""
+    kind: Any = like.dtype
+    if dtype is not None:
+        kind = dtype if isinstance(like, np.ndarray) else getattr(torch, dtype)
+    try:
+        if isinstance(like, np.ndarray):
+            return np.empty(shape, kind)
+        return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=kind)
+    except ALLOCATION_ERRORS as error:
+        return unallocated(like, shape, kind, error)
 
 
 def empty_like(like: Array) -> Array:
-    """An array like `like`, with its dimensions in the same order in memory."""
-    return np.empty_like(like) if isinstance(like, np.ndarray) else torch.empty_like(like)
+    """As `empty`, with the dimensions in the order that those of `like` have in memory."""
+    try:
+        return np.empty_like(like) if isinstance(like, np.ndarray) else torch.empty_like(like)
+    except ALLOCATION_ERRORS as error:
+        return unallocated(like, like.shape, like.dtype, error)

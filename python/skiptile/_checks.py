@@ -12,6 +12,11 @@ if HAS_TORCH:
 _INTEGER_TYPES = (int, torch.SymInt) if HAS_TORCH else (int,)
 
 
+def require_64_bits(operation: str, name: str, value: int) -> None:
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{operation}: {name} is {value}, but must fit 64 bits")
+
+
 def integer(operation: str, name: str, value: Any, minimum: int) -> int:
     """`value` as an int. Sizes that torch.compile keeps symbolic stay so."""
     if not isinstance(value, _INTEGER_TYPES):
@@ -21,6 +26,8 @@ def integer(operation: str, name: str, value: Any, minimum: int) -> int:
             raise TypeError(f"{operation}: {name} is {value!r}, but must be an integer") from None
     if value < minimum:
         raise ValueError(f"{operation}: {name} is {value}, but must be at least {minimum}")
+    if type(value) is int and value >= 2**63:
+        require_64_bits(operation, name, value)
     checked: int = value
     return checked
 

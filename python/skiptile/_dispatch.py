@@ -11,7 +11,8 @@ import numpy as np
 import tvm_ffi
 
 from . import _native
-from ._arrays import ARRAY_TYPES, HAS_TORCH, dtype_name, not_an_array
+from ._arrays import ARRAY_TYPES, HAS_TORCH, Unallocated, dtype_name, not_an_array
+from ._checks import require_64_bits
 
 # The dtypes that the library knows, with DLPack's code for each.
 _TYPE_CODES = {
@@ -29,6 +30,10 @@ _SCALAR_TYPES: dict[str, Any] = {
     "bool": bool,
     "str": str,
 }
+# What TVM-FFI or the library raises for an argument that cannot cross. Neither knows its name.
+_CONVERSION_ERRORS = TypeError, OverflowError
+# How the library's last check ends, for an output that repeats an element.
+_OVERLAPS_ITSELF = "its elements overlap one another"
 
 
 class _Signature:
@@ -69,6 +74,8 @@ class _Signature:
                     )
             elif not isinstance(value, _SCALAR_TYPES.get(kind.rstrip("?"), object)):
                 raise self.wrong_type(index, value)
+            elif isinstance(value, int):
+                require_64_bits(self.label, self.names[index], value)
 
     def with_native_lists(self, arguments: Sequence[Any]) -> list[Any]:
         converted = list(arguments)
@@ -78,6 +85,9 @@ class _Signature:
                     converted[index] = _native.integers(tuple(arguments[index]))
                 except TypeError:
                     raise self.wrong_type(index, arguments[index]) from None
+                except OverflowError:
+                    require_64_bits(self.label, self.names[index], max(arguments[index], key=abs))
+                    raise
         return converted
 
     def describe(self, index: int, array: np.ndarray[Any, Any]) -> tvm_ffi.Shape:
@@ -94,7 +104,20 @@ class _Signature:
         strides = [stride // size for stride in array.strides]
         return tvm_ffi.Shape((array.ctypes.data, code, 8 * size, *array.shape, *strides))
 
+    def refuse_unallocated(self, call: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """If a result did not fit in memory, raise what is wrong with the call, or else that."""
+        missing = [value for value in arguments if isinstance(value, Unallocated)]
+        if not missing:
+            return
+        try:
+            call(*(value.view if isinstance(value, Unallocated) else value for value in arguments))
+        except ValueError as error:
+            if _OVERLAPS_ITSELF not in str(error):
+                raise
+        raise missing[0].error
+
     def call_with_arrays(self, *arguments: Any) -> Any:
+        self.refuse_unallocated(self.call_with_arrays, arguments)
         self.check_types(arguments)
         converted = self.with_native_lists(arguments)
         for index in self.tensors:
@@ -114,6 +137,12 @@ if HAS_TORCH:
 
     _torch_library = torch.library.Library("skiptile", "DEF")
     _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+    # OpenMP keeps a count for each thread, and a new one gets PyTorch's when it first asks for it.
+    _share_thread_count = torch.get_num_threads
+
+
+def _is_negated(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_neg()
 
 
 def _fake_result(*arguments: Any) -> None:
@@ -128,12 +157,22 @@ def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
     native, tensors, written = signature.native, signature.tensors, signature.written
 
     def run(*arguments: Any) -> Any:
+        _share_thread_count()
         try:
             result = native(*signature.with_native_lists(arguments))
-        except TypeError:
+        except _CONVERSION_ERRORS:
             signature.check_types(arguments)
             raise
         mark_written(arguments)
+        return result
+
+    def call_resolved(arguments: Sequence[Any]) -> Any:
+        """The memory of a view such as `z.conj().imag` holds its values with the other sign."""
+        resolved = [value.resolve_neg() if _is_negated(value) else value for value in arguments]
+        result = call(*resolved)
+        for index in written:
+            if resolved[index] is not arguments[index]:
+                arguments[index].copy_(resolved[index])
         return result
 
     _torch_library.define(schema)
@@ -143,6 +182,7 @@ def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
     through_dispatcher = getattr(torch.ops.skiptile, signature.name).default
 
     def call(*arguments: Any) -> Any:
+        signature.refuse_unallocated(call, arguments)
         present = [index for index in tensors if arguments[index] is not None]
         in_torch = [index for index in present if isinstance(arguments[index], torch.Tensor)]
         for index in in_torch:
@@ -151,7 +191,16 @@ def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
                     f"{signature.label}: {signature.names[index]} requires a gradient, but "
                     "skiptile has no backward pass; call it under torch.no_grad()"
                 )
+        if not torch.compiler.is_dynamo_compiling():
+            if torch._C._is_tracing():
+                raise RuntimeError(
+                    f"{signature.label}: torch.jit.trace cannot record skiptile's kernels; "
+                    "use torch.compile or torch.export"
+                )
+            if any(_is_negated(arguments[index]) for index in in_torch):
+                return call_resolved(arguments)
         if len(in_torch) < len(present):  # NumPy arrays, perhaps beside CPU tensors
+            _share_thread_count()
             result = signature.call_with_arrays(*arguments)
             mark_written(arguments)
             return result
@@ -173,11 +222,12 @@ def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
 _SHORTCUT = """
 def {name}({parameters}):
     if not is_compiling() and {plain} and not (
-        is_grad_enabled() and ({need_gradients}) or dispatch_modes()
+        is_grad_enabled() and ({need_gradients}) or {negated} or dispatch_modes() or is_tracing()
     ):
+        share_thread_count()
         try:
             result = native({arguments})
-        except TypeError:
+        except conversion_errors:
             return general({parameters})
         increment_version({written})
         return result
@@ -191,12 +241,14 @@ def _with_shortcut(signature: _Signature, general: Callable[..., Any]) -> Callab
     Its loops cost as much as a launch, which a decode-size call cannot afford.
     """
     names = signature.names
-    plain, need_gradients, written, arguments = [], [], [], list(names)
+    plain, need_gradients, negated, written, arguments = [], [], [], [], list(names)
     for index, (kind, name) in enumerate(zip(signature.kinds, names, strict=True)):
         optional = kind.endswith("?")
         if index in signature.tensors:
             plain.append(f"({f'{name} is None or ' * optional}type({name}) in plain_types)")
-            need_gradients.append(f"{f'{name} is not None and ' * optional}{name}.requires_grad")
+            if_present = f"{name} is not None and " * optional
+            need_gradients.append(f"{if_present}{name}.requires_grad")
+            negated.append(f"{if_present}{name}.is_neg()")
         if index in signature.written:
             written.append(f"*(() if {name} is None else ({name},))" if optional else name)
         if index in signature.lists:
@@ -206,6 +258,7 @@ def _with_shortcut(signature: _Signature, general: Callable[..., Any]) -> Callab
         parameters=", ".join(names),
         plain=" and ".join(plain),
         need_gradients=" or ".join(need_gradients),
+        negated=" or ".join(negated),
         arguments=", ".join(arguments),
         written=f"[{', '.join(written)}]",
     )
@@ -217,6 +270,9 @@ def _with_shortcut(signature: _Signature, general: Callable[..., Any]) -> Callab
         "is_compiling": torch.compiler.is_dynamo_compiling,
         "is_grad_enabled": torch.is_grad_enabled,
         "dispatch_modes": torch._C._len_torch_dispatch_stack,
+        "is_tracing": torch._C._is_tracing,
+        "share_thread_count": _share_thread_count,
+        "conversion_errors": _CONVERSION_ERRORS,
         "increment_version": torch._C._increment_version,
     }
     exec(compile(source, f"<skiptile {signature.name}>", "exec"), scope)

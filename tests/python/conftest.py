@@ -86,3 +86,17 @@ def device(request, monkeypatch):
         skiptile.check()  # a stray fault belongs to this test, not to the next
         if torch.cuda.memory_reserved() > 1 << 30:
             torch.cuda.empty_cache()  # parallel workers share the GPU
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The name of a small trained model, once it has been fetched."""
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        transformers.AutoModelForCausalLM.from_pretrained(name, use_safetensors=True)
+        transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"cannot fetch {name}")
+    return name

@@ -1,5 +1,7 @@
 """What each process of test_distributed.py runs. It lists the checks that passed in a file."""
 
+import os
+import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -119,6 +121,19 @@ CHECKS = (
     a_group_of_some_ranks,
     bad_arguments_raise_on_every_rank,
 )
+
+
+def torchrun(ranks, *program):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    process = subprocess.run(
+        [*launcher, *loopback, *program],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(minutes=3))

@@ -188,3 +188,28 @@ def test_compiled_rotation_of_slices_of_one_buffer(device, example):
     packed = torch.cat([q, k], heads)
     torch.compile(rotate, fullgraph=True, backend="aot_eager")(packed, arguments)
     assert_results(packed.split(sizes, heads), example.expected(arrays))
+
+
+@on_each_device
+@each_example()
+def test_a_view_with_the_negative_bit_in_any_place(device, example):
+    arrays, written = with_outputs(example, example.arrays())
+    expected = run_with_outputs(example, tensors(arrays, device))
+    for name in (name for name, array in arrays.items() if array.dtype.kind == "f"):
+        arguments = tensors(arrays, device)
+        arguments[name] = torch._neg_view(-arguments[name])
+        results = run_with_outputs(example, arguments)
+        for actual in (results, [arguments[name] for name in written]):
+            torch.testing.assert_close(list(actual), list(expected), rtol=0, atol=0)
+
+
+@every_example
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused(example):
+    arguments = tensors(example.arrays(), "cpu")
+
+    def run(*values):
+        return example.run(dict(zip(arguments, values, strict=True)))
+
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(run, tuple(arguments.values()))

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _native
 from .._arrays import (
+    ALLOCATION_ERRORS,
     ARRAY_TYPES,
     HAS_TORCH,
     AnyArray,
@@ -16,6 +17,7 @@ from .._arrays import (
     empty,
     not_an_array,
     shape_of,
+    unallocated,
 )
 from .._checks import instance
 from .._dispatch import constant_when_compiled, define
@@ -177,14 +179,17 @@ def linear(
     rows, columns = packed.shape
     if out is None:
         shape = (*x.shape[:-1], rows)  # new_empty parses it faster unpacked
-        if isinstance(x, np.ndarray):
-            out = np.empty(shape, _result_dtype(x, out_dtype))
-        elif out_dtype is not None:
-            out = x.new_empty(*shape, dtype=_result_dtype(x, out_dtype))
-        elif x.dtype is torch.float8_e4m3fn:
-            out = x.new_empty(*shape, dtype=torch.bfloat16)
-        else:
-            out = x.new_empty(*shape)
+        try:
+            if isinstance(x, np.ndarray):
+                out = np.empty(shape, _result_dtype(x, out_dtype))
+            elif out_dtype is not None:
+                out = x.new_empty(*shape, dtype=_result_dtype(x, out_dtype))
+            elif x.dtype is torch.float8_e4m3fn:
+                out = x.new_empty(*shape, dtype=torch.bfloat16)
+            else:
+                out = x.new_empty(*shape)
+        except ALLOCATION_ERRORS as error:
+            out = unallocated(x, shape, _result_dtype(x, out_dtype), error)
     elif out_dtype is not None and isinstance(out, ARRAY_TYPES):
         wanted = _result_dtype(out, out_dtype)
         if out.dtype != wanted:
