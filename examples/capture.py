@@ -21,6 +21,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from skiptile.cli import destination
 from skiptile.cli.errors import UsageError
 from skiptile.cli.text_file import read_text
 
@@ -109,8 +110,8 @@ def save(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str])
 def run(options: argparse.Namespace) -> None:
     if options.tokens < 1:
         raise UsageError(f"--tokens is {options.tokens}, but must be at least 1")
-    if options.output.is_dir() or not options.output.parent.is_dir():
-        raise UsageError(f"cannot write {options.output}: name a file in a folder that exists")
+    model_files = Path(options.model).iterdir() if os.path.isdir(options.model) else ()
+    destination.check(options.output, [options.text_file, *model_files], replaced=True)
     text = read_text(options.text_file) if options.text_file else options.text
     if not text.strip():
         raise UsageError(f"{options.text_file or 'the text'} is empty")

@@ -33,8 +33,9 @@ def test_dense_baselines_compute_what_skiptile_does(device, causal, mma_sync):
 def test_the_block_sparse_baseline_computes_what_skiptile_does(device):
     torch.manual_seed(0)
     workload = bench.attention.block_sparse(device, 1024, 2, 128, block_size=64, density=0.5)
-    (baseline,) = workload.baselines.values()
-    assert_close(baseline(), workload.run())
+    masked, own_dense = workload.baselines.values()
+    assert_close(masked(), workload.run())
+    assert not torch.allclose(own_dense(), workload.run(), atol=0.03)
 
 
 @on(pytest.param("cuda", marks=pytest.mark.compile))
@@ -144,3 +145,43 @@ def test_compress_has_a_row_for_its_kernel_alone(device, capsys):
     (case,) = json.loads(capsys.readouterr().out)["cases"]
     assert "profiler" in case["method"]
     assert case["seconds"] > 0
+
+
+@pytest.mark.parametrize(("bytes_moved", "seconds_each"), [(0, 2), (4096, 0.09)])
+def test_arithmetic_is_held_for_two_seconds_and_timed_once_the_clock_has_fallen(
+    bytes_moved, seconds_each, monkeypatch
+):
+    turns = []
+
+    def times(timer, call, repeats, method):
+        if repeats == 1:
+            turns.append([])
+        before = len(turns[-1])
+        turns[-1] += [0.001 if at < 10 else 0.0012 for at in range(before, before + repeats)]
+        return turns[-1][before:]
+
+    timer = bench.Timer("cpu")
+    timer.device, timer._wait = "cuda", lambda: None
+    monkeypatch.setattr(bench.Timer, "_times", times)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    workload = Workload("4", "allocated", list, {"cuDNN": list}, bytes_moved)
+    result = bench.measure(Case("held", "case", lambda: workload, Method.ROTATED), timer)
+    assert result.skiptile.seconds == result.baselines["cuDNN"].seconds == 0.0012
+    assert sum(map(len, turns[:6:2])) == pytest.approx(1000 * seconds_each, abs=2)
+
+
+def test_the_ratio_to_pytorch_leaves_other_libraries_out_and_versions_are_named(
+    monkeypatch, capsys
+):
+    seconds = {"SDPA": 4.0, "FlashAttention-4": 2.0, "skiptile dense": 3.0}
+    baselines = {name: partial(seconds.get, name) for name in seconds}
+    case = Case("a", "case", lambda: Workload("4", "out=", lambda: 1.0, baselines), Method.ROTATED)
+    monkeypatch.setattr(bench, "_select", lambda *arguments: [case])
+    monkeypatch.setattr(bench.Timer, "_times", lambda _, call, *arguments: [call()])
+    assert main(["bench", "--device", "cpu", "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert (document["cases"][0]["vs_pytorch"], document["cases"][0]["vs_baselines"]) == (
+        4,
+        seconds,
+    )
+    assert document["versions"] == {"PyTorch": torch.__version__}

@@ -53,3 +53,14 @@ def test_nothing_to_draw_keeps_the_table(tmp_path, capsys):
     assert "gather_decode" in out
     assert "baseline" in error
     assert not chart.exists()
+
+
+def test_a_long_label_keeps_clear_of_the_edge(tmp_path):
+    from matplotlib.image import imread
+
+    ratios = {"FlashAttention-2 dense, folded heads": 7.57, "skiptile dense": 30.0}
+    case = {"name": "topk.decode MiniCPM4 128k, batch 16", "group": None, "vs_baselines": ratios}
+    document = {"cases": [case], "geometric_means": [], "device_name": "H100", "pytorch": "2"}
+    plot.draw(document, tmp_path / "speed.png")
+    pixels = imread(tmp_path / "speed.png")
+    assert pixels[:, :20].min() == pixels[:, -20:].min() == 1

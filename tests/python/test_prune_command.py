@@ -386,3 +386,10 @@ def test_smollm2_gives_the_same_logits_sparse_as_dense():
     expected = dense(tokens).logits
     torch.testing.assert_close(sparse(tokens).logits, expected, rtol=0, atol=2e-3)
     assert (expected - unpruned).abs().max() > 1
+
+
+def test_a_write_protected_output_is_kept(capsys):
+    write_model(tiny_llama())
+    OUT.write_text("precious")
+    OUT.chmod(0o444)
+    assert_refused(capsys, [], str(OUT), "write-protected")

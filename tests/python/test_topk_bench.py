@@ -25,19 +25,29 @@ assert_close = partial(torch.testing.assert_close, rtol=0.02, atol=0.01)
 def test_baselines_compute_what_skiptile_does(device, name):
     torch.manual_seed(0)
     workload = getattr(bench.topk_attention, name)(device, MODEL, 256)
-    (baseline,) = workload.baselines.values()
-    assert_close(baseline(), workload.run())
+    assert workload.baselines
+    for baseline in workload.baselines.values():
+        assert_close(baseline(), workload.run())
 
 
 @on_each_device
-def test_both_dense_forms_compute_what_decode_does(device):
+def test_all_dense_forms_compute_what_decode_does(device):
     torch.manual_seed(0)
     workload = bench.topk_attention.decode(device, MODEL, sequences=3, tokens=256, caches=2)
     results = torch.stack(workload.run())
-    assert len(results) == workload.calls == len(workload.baselines) == 2
+    assert len(results) == workload.calls == 2
+    assert "skiptile dense" in workload.baselines
     assert not torch.equal(*results)
     for baseline in workload.baselines.values():
         assert_close(torch.stack(baseline()).view_as(results), results)
+
+
+def test_a_decode_step_compresses_the_window_that_it_completes():
+    history = bench.topk_attention._History("cpu", MODEL, sequences=1, tokens=256)
+    expected = history.cache.compressed.clone()
+    history.cache.compressed[history.table[0, -1], -1] = 7
+    history.decode()
+    assert torch.equal(history.cache.compressed, expected)
 
 
 def test_the_rate_counts_visible_pairs():

@@ -2,6 +2,9 @@
 
 import argparse
 import importlib.util
+import io
+import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +12,16 @@ from pathlib import Path
 from .. import __version__
 from .._arrays import HAS_TORCH
 from . import demo, info
-from .errors import UsageError
+from .errors import UsageError, is_out_of_memory, summarize
 
 __all__ = ["main"]
 
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
+_CLOSED_PIPE = 141  # and for a reader that has gone, such as `head`
 
 
 def _info(options: argparse.Namespace) -> int:
-    return info.run()
+    return info.run(as_json=options.json)
 
 
 def _demo(options: argparse.Namespace) -> int:
@@ -29,6 +33,8 @@ def _bench(options: argparse.Namespace) -> int:
         raise UsageError("needs PyTorch for its baselines; install it with `pip install torch`")
     from . import bench
 
+    if options.list:
+        return bench.list_cases(options.device, options.only, options.tensors)
     return bench.run(
         options.device,
         options.only,
@@ -58,6 +64,12 @@ def _prune(options: argparse.Namespace) -> int:
     )
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch("cpu|cuda(:[0-9]{1,4})?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="skiptile",
@@ -67,10 +79,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     on_device = argparse.ArgumentParser(add_help=False)
     on_device.add_argument(
-        "--device", choices=("cpu", "cuda"), help="default: the GPU if there is one"
+        "--device", type=_device, help="cpu, cuda or cuda:N; default: the GPU if there is one"
     )
 
     command = commands.add_parser("info", help="show what this build can run on this machine")
+    command.add_argument("--json", action="store_true", help="print it as JSON")
     command.set_defaults(run=_info)
 
     command = commands.add_parser(
@@ -96,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="run the cases whose name contains a pattern, such as rope or 'place*wan'",
     )
+    command.add_argument("--list", action="store_true", help="name the cases, and run none")
     command.add_argument(
         "--skip-baseline",
         nargs="+",
@@ -165,13 +179,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _run(arguments: Sequence[str] | None) -> int:
     options = _parser().parse_args(arguments)
     try:
         status: int = options.run(options)
     except UsageError as error:
         print(f"skiptile {options.command}: {error}", file=sys.stderr)
         return 2
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"skiptile {options.command}: out of memory ({summarize(error)})", file=sys.stderr)
+        return 1
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            print(end="", flush=True)  # here, and not at exit, where nothing could catch an error
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return status
+    except BrokenPipeError:
+        for stream in (sys.stdout, sys.stderr):  # Python flushes both once more
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return _CLOSED_PIPE

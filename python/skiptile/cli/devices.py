@@ -28,13 +28,20 @@ def cuda_problem() -> str:
 
 
 def choose(requested: str | None) -> str:
-    """`requested`, or the best device present."""
+    """The kind of device: as requested, or the best present. cuda:N becomes the current GPU."""
     if requested == "cpu":
         return "cpu"
     problem = cuda_problem()
-    if problem and requested == "cuda":
-        raise UsageError(f"cannot use --device cuda: {problem}")
-    return "cpu" if problem else "cuda"
+    if requested is None:
+        return "cpu" if problem else "cuda"
+    _, _, index = requested.partition(":")
+    if index and not problem and int(index) >= (count := len(_native.platform().gpus)):
+        problem = f"the last GPU here is cuda:{count - 1}"
+    if problem:
+        raise UsageError(f"cannot use --device {requested}: {problem}")
+    if index:
+        torch.cuda.set_device(int(index))
+    return "cuda"
 
 
 def multiplies_fp8(device: str) -> bool:

@@ -9,3 +9,11 @@ def summarize(error: Exception) -> str:
     """One line about `error`, short enough for a table."""
     first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0]
     return f"{type(error).__name__}: {first_sentence}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, PyTorch and safetensors have no exception class for it."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or any(
+        phrase in text for phrase in ("out of memory", "allocate memory", "bad_alloc")
+    )

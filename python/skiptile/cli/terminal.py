@@ -10,9 +10,14 @@ from rich.table import Table
 _REDIRECTED_WIDTH = 240
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means that an operation failed
+
+
 def console() -> Console:
     """Standard output. Markup is off, because shapes and file names contain brackets."""
-    result = Console(markup=False, highlight=False, emoji=False)
+    result = _Console(markup=False, highlight=False, emoji=False)
     if not result.is_terminal:
         result.width = _REDIRECTED_WIDTH
     return result

@@ -4,14 +4,13 @@ A family is a module with `cases(device)`, listed in `_FAMILIES`.
 """
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from .. import devices
+from .. import destination, devices
 from ..demo.inputs import Inputs
 from ..errors import UsageError
 from . import (
@@ -53,16 +52,20 @@ def _select(device: str, patterns: Sequence[str], tensor_file: Path | None = Non
     for pattern in patterns:
         if not any(matches(case.name, pattern) for case in cases):
             operations = ", ".join(dict.fromkeys(case.operation for case in cases))
-            raise UsageError(f"no case matches {pattern!r}; the operations are {operations}")
+            raise UsageError(
+                f"no case on the {'CPU' if device == 'cpu' else 'GPU'} matches {pattern!r}; "
+                f"--list names the cases, whose operations are {operations}"
+            )
     wanted = patterns or ["*"]
     return [case for case in cases if any(matches(case.name, pattern) for pattern in wanted)]
 
 
-def _check_writable(path: Path) -> None:
-    """Refuse now, and not after the measurements have been made."""
-    target = path if path.exists() else path.parent
-    if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
-        raise UsageError(f"cannot write {path}: name a file in a writable folder")
+def list_cases(
+    requested_device: str | None, patterns: Sequence[str], tensor_file: Path | None
+) -> int:
+    for case in _select(devices.choose(requested_device), patterns, tensor_file):
+        print(case.name)
+    return 0
 
 
 def _measure_all(cases: Sequence[Case], device: str, skipped: Sequence[str]) -> list[Result]:
@@ -100,21 +103,26 @@ def run(
     cases = _select(device, patterns, tensor_file)
     json_file = None if json_target is None or json_target == "-" else Path(json_target)
     for path in filter(None, (json_file, plot_file)):
-        _check_writable(path)
+        destination.check(path, [tensor_file])
+    if json_file and plot_file and destination.is_same_file(json_file, plot_file):
+        raise UsageError(f"--json and --plot both name {plot_file}")
     if plot_file:
         plot.check_possible(plot_file)
     results = _measure_all(cases, device, skipped_baselines)
     document = report.document(results, device)
     text = json.dumps(document, indent=2)
-    if json_target == "-":
-        print(text)
-    else:
-        report.print_table(results, device)
     try:
-        if json_file:
-            json_file.write_text(text + "\n")
-        if plot_file:
-            plot.draw(document, plot_file)
-    except OSError as error:
-        raise UsageError(f"cannot write {error.filename or 'a file'}: {error.strerror}") from None
+        if json_target == "-":
+            print(text)
+        else:
+            report.print_table(results, device)
+    finally:  # a closed pipe must not lose the measurements
+        try:
+            if json_file:
+                json_file.write_text(text + "\n")
+            if plot_file:
+                plot.draw(document, plot_file)
+        except OSError as error:
+            name = error.filename or "a file"
+            raise UsageError(f"cannot write {name}: {error.strerror}") from None
     return 1 if any(result.skiptile.error for result in results) else 0

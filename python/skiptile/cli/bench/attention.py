@@ -13,8 +13,10 @@ from . import data
 from .case import Call, Case, Method, Workload
 
 
-def _inputs(device: str, tokens: int, heads: int, head_dim: int) -> list[Tensor]:
-    dtype = data.attention_dtype(device)
+def _inputs(
+    device: str, tokens: int, heads: int, head_dim: int, dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    dtype = dtype or data.attention_dtype(device)
     return [data.random(1, tokens, heads, head_dim, device=device, dtype=dtype) for _ in "qkv"]
 
 
@@ -28,20 +30,26 @@ def _with_mma_sync(call: Call) -> object:
 
 
 def dense(
-    device: str, tokens: int, heads: int, head_dim: int, *, causal: bool, mma_sync: bool = False
+    device: str,
+    tokens: int,
+    heads: int,
+    head_dim: int,
+    *,
+    causal: bool,
+    mma_sync: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Workload:
-    q, k, v = _inputs(device, tokens, heads, head_dim)
+    q, k, v = _inputs(device, tokens, heads, head_dim, dtype)
     run = partial(attention.dense, q, k, v, causal=causal)
-    if device == "cpu":
-        back_ends = ["SDPA"]
-    else:
-        back_ends = ["FlashAttention"] if mma_sync else ["cuDNN", "FlashAttention"]
+    rivals = {} if mma_sync and q.is_cuda else baselines.fastest_dense(q, k, v, causal)
+    if q.is_cuda:
+        rivals["FlashAttention-2"] = partial(baselines.sdpa, "FlashAttention-2", q, k, v, causal)
     pairs = tokens * (tokens + 1) // 2 if causal else tokens * tokens
     return Workload(
         shape=data.shape_text(*q.shape),
         output="allocated",
         run=partial(_with_mma_sync, run) if mma_sync else run,
-        baselines={name: partial(baselines.sdpa, name, q, k, v, causal) for name in back_ends},
+        baselines=rivals,
         flops=4 * heads * pairs * head_dim,
     )
 
@@ -53,6 +61,7 @@ def block_sparse(
     q, k, v = _inputs(device, tokens, heads, head_dim)
     blocks = tokens // block_size
     block_mask = torch.rand(1, heads, blocks, blocks, device=device) < density
+    rivals: dict[str, Call]
     if device == "cuda":
         flex_mask = baselines.flex_mask(block_mask, block_mask, tokens, block_size)
         rivals = {"FlexAttention": partial(baselines.flex, q, k, v, flex_mask)}
@@ -63,7 +72,7 @@ def block_sparse(
         shape=data.shape_text(*q.shape),
         output="allocated",
         run=lambda: attention.block_sparse(q, k, v, block_mask, block_size=block_size),
-        baselines=rivals,
+        baselines=rivals | baselines.own_dense(q, k, v),
         flops=4 * int(block_mask.sum()) * block_size**2 * head_dim,
     )
 
@@ -83,6 +92,11 @@ def cases(device: str) -> Iterator[Case]:
                     partial(dense, device, *shape, causal=causal, mma_sync=mma_sync),
                     Method.ALTERNATING,
                 )
+    if not on_gpu:
+        in_bf16 = partial(dense, device, tokens, 16, 128, causal=False, dtype=torch.bfloat16)
+        yield Case("attention.dense", f"bf16 {length} d128 full", in_bf16, Method.ALTERNATING)
+        one_long_head = partial(dense, device, 32768, 1, 128, causal=True)
+        yield Case("attention.dense", "32k d128 causal", one_long_head, Method.ALTERNATING)
     for block_size in (128, 64):
         yield Case(
             "attention.block_sparse",

@@ -1,6 +1,7 @@
-"""PyTorch's attention kernels, on [batch, tokens, heads, head_dim]."""
+"""The attention kernels that skiptile is compared with, on [batch, tokens, heads, head_dim]."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from ... import attention
+from . import versions
+from .case import FLASH_ATTENTION_4, OWN_DENSE, Call
+
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _BACK_ENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "FlashAttention": SDPBackend.FLASH_ATTENTION,
+    "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
     "SDPA": SDPBackend.FLASH_ATTENTION,  # on the CPU, this names the fused kernel
 }
 # The default tiles have 128 rows, which cannot serve blocks of 64.
@@ -34,6 +39,31 @@ def sdpa(
             q, k, v, visible, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )
     return out.transpose(1, 2)
+
+
+def _flash_attention_4(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    out: Tensor
+    out, _ = importlib.import_module("flash_attn.cute").flash_attn_func(q, k, v, causal=causal)
+    return out
+
+
+def fastest_dense(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> dict[str, Call]:
+    """PyTorch's best kernel for the device, and FlashAttention-4 where it is installed."""
+    back_end = "cuDNN" if q.is_cuda else "SDPA"
+    rivals: dict[str, Call] = {back_end: functools.partial(sdpa, back_end, q, k, v, causal)}
+    if q.is_cuda and versions.installed("flash-attn-4"):
+        rivals[FLASH_ATTENTION_4] = functools.partial(_flash_attention_4, q, k, v, causal)
+    return rivals
+
+
+def own_dense(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> dict[str, Call]:
+    """It tells what sparsity gains from what the kernel gains."""
+    return {OWN_DENSE: functools.partial(attention.dense, q, k, v, causal=causal)}
+
+
+def in_place_of_sparse(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> dict[str, Call]:
+    rivals = {f"{name} dense": call for name, call in fastest_dense(q, k, v, causal).items()}
+    return rivals | own_dense(q, k, v, causal)
 
 
 def _block_lists(chosen: Tensor) -> tuple[Tensor, Tensor]:

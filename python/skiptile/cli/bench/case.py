@@ -8,6 +8,13 @@ from dataclasses import dataclass
 # Returns what it computed, so that tests can hold each baseline to skiptile's result.
 Call = Callable[[], object]
 
+OWN_DENSE = "skiptile dense"
+FLASH_ATTENTION_4 = "FlashAttention-4"
+
+
+def is_from_pytorch(baseline: str) -> bool:
+    return not baseline.startswith((OWN_DENSE, FLASH_ATTENTION_4))
+
 
 class Method(enum.Enum):
     """How a case is timed."""
@@ -29,7 +36,7 @@ def matches(name: str, pattern: str) -> bool:
 
 @dataclass(frozen=True)
 class Workload:
-    """A call to skiptile and its PyTorch equivalents, on tensors that they keep alive."""
+    """A call to skiptile and its baselines, on tensors that they keep alive."""
 
     shape: str
     output: str  # "in place", "out=" or "allocated"; the baselines do the same

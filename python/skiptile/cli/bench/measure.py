@@ -8,7 +8,7 @@ import torch
 from ... import check
 from ..errors import summarize
 from . import data
-from .case import Call, Case, Method, matches
+from .case import Call, Case, Method, is_from_pytorch, matches
 from .timing import Timer
 
 
@@ -36,7 +36,12 @@ class Result:
 
     @property
     def fastest_baseline(self) -> str | None:
-        times = {name: timing.seconds for name, timing in self.baselines.items() if timing.seconds}
+        """Of those that PyTorch brings."""
+        times = {
+            name: timing.seconds
+            for name, timing in self.baselines.items()
+            if timing.seconds and is_from_pytorch(name)
+        }
         return min(times, key=times.__getitem__, default=None)
 
     @property
@@ -80,10 +85,12 @@ def _attempt(timed: Callable[..., float | None], *arguments: object) -> Timing:
         return Timing(error=summarize(error))
 
 
-def _time_in_turns(calls: Mapping[str, Call], timer: Timer, method: Method) -> dict[str, Timing]:
+def _time_in_turns(
+    calls: Mapping[str, Call], timer: Timer, method: Method, *, sustained: bool
+) -> dict[str, Timing]:
     timings = {name: _attempt(timer.warm_up, call) for name, call in calls.items()}
     working = {name: call for name, call in calls.items() if not timings[name].error}
-    medians = timer.alternate(working, method)
+    medians = timer.alternate(working, method, sustained=sustained)
     return timings | {name: Timing(seconds) for name, seconds in medians.items()}
 
 
@@ -97,7 +104,9 @@ def _measure(case: Case, timer: Timer, skipped_baselines: Sequence[str]) -> Resu
     # Only skiptile's call has a wait to leave out, and the copy does not rotate.
     rival_method = Method.PER_CALL if case.method is Method.PER_CALL else Method.REPEATED
     if case.method.takes_turns:
-        timings = _time_in_turns({"skiptile": workload.run, **baselines}, timer, case.method)
+        calls = {"skiptile": workload.run, **baselines}
+        sustained = not workload.bytes_moved  # arithmetic bounds it, so power does
+        timings = _time_in_turns(calls, timer, case.method, sustained=sustained)
         own = timings.pop("skiptile")
     else:
         own = _attempt(timer.seconds, workload.run, case.method)

@@ -9,6 +9,7 @@ from ..errors import UsageError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _FASTER, _SLOWER = "#2a78b8", "#c8553d"
+_RIVALS_IN_A_LABEL = 2
 
 
 def check_possible(path: Path) -> None:
@@ -28,27 +29,26 @@ def speed_ups(document: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
     return {name: ratios for name, ratios in rows.items() if ratios}
 
 
+def _closest_rivals(ratios: Mapping[str, float]) -> list[tuple[str, float]]:
+    """The fastest baselines first, each library in its best form alone."""
+    best: dict[str, tuple[str, float]] = {}
+    for name, ratio in sorted(ratios.items(), key=lambda pair: pair[1]):
+        best.setdefault(name.split()[0], (name, ratio))
+    return list(best.values())[:_RIVALS_IN_A_LABEL]
+
+
 def draw(document: Mapping[str, Any], path: Path) -> None:
     """`document` is what `--json` writes."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    rows = speed_ups(document)
+    rows = {name: _closest_rivals(ratios) for name, ratios in speed_ups(document).items()}
     if not rows:
         raise UsageError(f"cannot draw {path}: no case was timed beside a baseline")
-    figure = Figure(figsize=(6, 0.3 * len(rows) + 0.4))
+    figure = Figure(figsize=(4, 0.27 * len(rows) + 0.4))
     axes = figure.add_axes((0, 0, 1, 1))
-    for row, ratios in enumerate(rows.values()):
-        ranked = sorted(ratios.items(), key=lambda pair: pair[1])
-        least, most = ranked[0][1], ranked[-1][1]
-        colour = _FASTER if least >= 1 else _SLOWER
-        axes.barh(row, max(most, 1) - 1, left=1, height=0.7, color=_FASTER, alpha=0.3)
-        axes.barh(row, least - 1, left=1, height=0.7, color=colour)
-        ends = {f"{ratio:.2f}x": name for name, ratio in (ranked[0], ranked[-1])}
-        label = "; ".join(f"{ratio} {name}" for ratio, name in ends.items())
-        axes.annotate(
-            label, (max(most, 1), row), (5, 0), textcoords="offset points", va="center", size=9
-        )
+    for row, [(_, ratio), *_] in enumerate(rows.values()):
+        axes.barh(row, ratio - 1, left=1, height=0.7, color=_FASTER if ratio >= 1 else _SLOWER)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(2))
@@ -58,6 +58,14 @@ def draw(document: Mapping[str, Any], path: Path) -> None:
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.tick_params(left=False)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.set_xlabel("Speed-up over the fastest baseline (solid) and the slowest (pale)")
+    labels = [
+        "; ".join(f"{ratio:.2f}x {name}" for name, ratio in rivals) for rivals in rows.values()
+    ]
+    right = axes.secondary_yaxis("right")
+    right.set_yticks(range(len(rows)), labels, size=9)
+    right.tick_params(right=False)
+    right.spines[:].set_visible(False)
+    axes.set_xlabel("Speed-up over the fastest baseline")
     axes.set_title(f"skiptile on {document['device_name']}, PyTorch {document['pytorch']}")
-    figure.savefig(path, dpi=110, bbox_inches="tight")
+    # Text is drawn a little wider than it was measured.
+    figure.savefig(path, dpi=110, bbox_inches="tight", pad_inches=0.3)

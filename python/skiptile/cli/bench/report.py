@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ... import __version__
 from .. import devices, terminal
-from . import timing
+from . import timing, versions
 from .case import Method
 from .measure import Result
 
@@ -106,9 +106,8 @@ def _means_table(groups: Mapping[str, Sequence[Result]]) -> Table:
 def print_table(results: Sequence[Result], device: str) -> None:
     console = terminal.console()
     table = _full_table(results) if console.width >= _FULL_WIDTH else _narrow_table(results)
-    console.print(
-        f"skiptile {__version__} on {devices.describe(device)}, PyTorch {torch.__version__}"
-    )
+    libraries = ", ".join(" ".join(pair) for pair in versions.of_baselines(device).items())
+    console.print(f"skiptile {__version__} on {devices.describe(device)}, {libraries}")
     console.print(table)
     if groups := _groups(results):
         console.print(_means_table(groups))
@@ -117,7 +116,7 @@ def print_table(results: Sequence[Result], device: str) -> None:
         if any(result.case.method is method for result in results):
             console.print(f"{mark} marks the {timing.describe(device, method)}.")
     if any(result.case.method is Method.ALTERNATING for result in results):
-        console.print("Attention takes turns with its baselines. Its rate counts visible pairs.")
+        console.print("Attention runs without pause, in turns. Its rate counts visible pairs.")
     console.print("Above 1x, skiptile is faster. The copy reads and writes as many bytes in all.")
 
 
@@ -146,6 +145,7 @@ def document(results: Sequence[Result], device: str) -> dict[str, object]:
     return {
         "skiptile": __version__,
         "pytorch": str(torch.__version__),
+        "versions": versions.of_baselines(device),
         "device": device,
         "device_name": devices.describe(device),
         "cases": [_record(result, device) for result in results],

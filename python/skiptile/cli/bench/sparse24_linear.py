@@ -14,6 +14,7 @@ from .case import Case, Method, Workload
 from .rotation import in_rotation
 
 _WEIGHTS = (8192, 8192), (14336, 4096), (4096, 14336), (12288, 3072)
+_SMALL_WEIGHTS = (1536, 576), (576, 1536), (1024, 1024), (2048, 2048)
 _LAYERS = 4
 _ROUNDS_IN_A_GRAPH = 5  # so that launching it is a small part of its time
 _MOST_TOKENS_BOUND_BY_BYTES = 128
@@ -138,9 +139,11 @@ def unpack(device: str, side: int) -> Workload:
     )
 
 
-def _linear_cases(device: str, name: str, dtype: torch.dtype, tokens: int) -> Iterator[Case]:
-    weights = _WEIGHTS if device == "cuda" else ((4096, 4096),)
-    label = f"{name} {tokens} {'token' if tokens == 1 else 'tokens'}"
+def _linear_cases(
+    device: str, name: str, dtype: torch.dtype, tokens: int, *, small: bool = False
+) -> Iterator[Case]:
+    weights = (_SMALL_WEIGHTS if small else _WEIGHTS) if device == "cuda" else ((4096, 4096),)
+    label = f"{name} {tokens} {'token' if tokens == 1 else 'tokens'}{' on small weights' * small}"
     group = f"sparse24.linear {label}" if len(weights) > 1 else ""
     for weight in weights:
         variant = f"{label}, {data.shape_text(*weight)}"
@@ -154,10 +157,13 @@ def cases(device: str) -> Iterator[Case]:
     yield Case("sparse24.unpack", "bf16", partial(unpack, device, side))
     if device == "cpu":
         yield from _linear_cases(device, "fp32", torch.float32, 1)
-        yield from _linear_cases(device, "bf16", torch.bfloat16, 1)
+        for tokens in (1, 16, 256):
+            yield from _linear_cases(device, "bf16", torch.bfloat16, tokens)
         return
-    for tokens in (1, 16, 128, 1024, 8192):
+    for tokens in (1, 16, 128, 160, 256, 512, 768, 1024, 8192):
         yield from _linear_cases(device, "bf16", torch.bfloat16, tokens)
+    for tokens in (16, 512):
+        yield from _linear_cases(device, "bf16", torch.bfloat16, tokens, small=True)
     if devices.multiplies_fp8(device):
         for tokens in (16, 8192):
             yield from _linear_cases(device, "fp8", _FP8, tokens)

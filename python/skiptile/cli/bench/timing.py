@@ -15,8 +15,10 @@ _MAX_REPEATS = 100
 _CALLS_IN_A_BATCH = 100
 _MIN_FLUSH_BYTES = 256 * 2**20
 _HEAD_START_FLUSHES = 8
-_SECONDS_IN_TURNS = {Method.ALTERNATING: 1.0, Method.ROTATED: 0.2}
 _ROUNDS = 3
+_SHORT_TURN_SECONDS = 0.03
+_SUSTAINED_TURN_SECONDS = {"cuda": 2 / _ROUNDS, "cpu": 0.15}
+_MAX_REPEATS_IN_A_TURN = 10_000
 _PROFILED_REPEATS = 20
 
 
@@ -27,9 +29,11 @@ def describe(device: str, method: Method) -> str:
         return f"wall time of a call from Python, in batches of {_CALLS_IN_A_BATCH}"
     if method is Method.ROTATED:
         clock = "CUDA events around a graph" if device == "cuda" else "wall clock"
-        return f"mean of calls that rotate through weights ({clock}), in turns with the baselines"
-    clock = "CUDA events, L2 flushed before each repeat" if device == "cuda" else "wall clock"
-    return f"{clock}, taking turns with the baselines" if method is Method.ALTERNATING else clock
+        return f"mean of calls that rotate through layers ({clock}), in turns with the baselines"
+    if method is Method.ALTERNATING:
+        clock = "CUDA events" if device == "cuda" else "wall clock"
+        return f"{clock}, under sustained load, taking turns with the baselines"
+    return "CUDA events, L2 flushed before each repeat" if device == "cuda" else "wall clock"
 
 
 def _median_within_budget(sample: Callable[[int], list[float]]) -> float:
@@ -66,23 +70,28 @@ class Timer:
             )
         return _median_within_budget(lambda repeats: self._times(call, repeats, method))
 
-    def alternate(self, calls: Mapping[str, Call], method: Method) -> dict[str, float]:
-        """The median times of warm calls that take turns, so that all meet the same throttling."""
+    def alternate(
+        self, calls: Mapping[str, Call], method: Method, *, sustained: bool
+    ) -> dict[str, float]:
+        """The median times of warm calls that take turns, so that all meet the same throttling.
+
+        The first half of a turn does not count: the clock is still that of the turn before.
+        """
         times: dict[str, list[float]] = {name: [] for name in calls}
-        turn_seconds = _SECONDS_IN_TURNS[method] / (_ROUNDS * max(len(calls), 1))
+        turn_seconds = _SUSTAINED_TURN_SECONDS[self.device] if sustained else _SHORT_TURN_SECONDS
         for _ in range(_ROUNDS):
             for name, call in calls.items():
                 turn = self._times(call, 1, method)
-                repeats = min(int(turn_seconds / turn[0]), _MAX_REPEATS)
+                repeats = min(round(turn_seconds / turn[0]), _MAX_REPEATS_IN_A_TURN)
                 if repeats > 1:
                     turn += self._times(call, repeats - 1, method)
-                times[name] += turn
+                times[name] += turn[len(turn) // 2 :]
         return {name: statistics.median(seconds) for name, seconds in times.items()}
 
     def _times(self, call: Call, repeats: int, method: Method) -> list[float]:
         if self.device == "cuda":
-            # A flush leaves L2 dirty, and writing that back would slow a rotation's first call.
-            return self._event_times(call, repeats, flush=method is not Method.ROTATED)
+            # A flush would let the card cool, and leave L2 dirty for a rotation's first call.
+            return self._event_times(call, repeats, flush=not method.takes_turns)
         return [self._wall_time(call, 1) for _ in range(repeats)]
 
     def _kernel_seconds(self, call: Call) -> float:

@@ -1,7 +1,8 @@
 """Benchmark cases for top-k block attention: prefill, its steps, and paged decode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from ..demo.topk_attention import within_limits
 from ..models import MINICPM4, NSA, TopkModel
 from . import attention_baselines as baselines
 from . import data
-from .case import Case, Method, Workload
+from .case import Call, Case, Method, Workload
 from .rotation import in_rotation
 
 _CPU_MODEL = TopkModel("16 blocks", 16, 1, 128, NSA.config)
@@ -42,13 +43,11 @@ def _attend_flops(q: Tensor, config: topk.Config) -> int:
 
 def _prefill(qkv: Sequence[Tensor], config: topk.Config) -> Workload:
     q, k, v = qkv
-    back_end = "cuDNN" if q.is_cuda else "SDPA"
-    dense = partial(baselines.sdpa, back_end, q[None], k[None], v[None], causal=True)
     return Workload(
         shape=_shape_text(q, k),
         output="allocated",
-        run=lambda: topk.attention(q, k, v, config),
-        baselines={f"{back_end} dense": lambda: dense()[0]},
+        run=lambda: topk.attention(q, k, v, config)[None],
+        baselines=baselines.in_place_of_sparse(q[None], k[None], v[None], causal=True),
         flops=_attend_flops(q, config),
     )
 
@@ -106,6 +105,7 @@ class _History:
         self.table = torch.randperm(pages, device=device).int().view(sequences, -1)
         self.lengths = torch.full((sequences,), tokens, dtype=torch.int32, device=device)
         self.starts = torch.zeros_like(self.lengths)
+        self.before_step = self.lengths - 1
         self.update()
         self.q = random(sequences, 1, model.heads, model.head_dim)
         self.k, self.v = (
@@ -116,37 +116,42 @@ class _History:
         topk.update_compressed_(self.cache, self.table, self.starts, self.lengths, self.config)
 
     def decode(self) -> Tensor:
+        """A whole step. Its token completes a window, as one in `stride` does."""
+        topk.update_compressed_(self.cache, self.table, self.before_step, self.lengths, self.config)
         out: Tensor = topk.decode(self.q, self.cache, self.table, self.lengths, self.config)
         return out
 
-    def dense(self, back_end: str) -> Tensor:
-        return baselines.sdpa(back_end, self.q, self.k, self.v)
-
-    def dense_folded(self, back_end: str) -> Tensor:
-        """A group's heads stand in for queries, so that each key is read once."""
+    def dense_forms(self) -> dict[str, Call]:
+        """In the folded ones a group's heads stand in for queries, so each key is read once."""
         sequences, _, kv_heads, head_dim = self.k.shape
         folded = self.q.view(sequences, kv_heads, -1, head_dim).transpose(1, 2)
-        # Left as [batch, kv_heads, group, head_dim], because merging those two would be a copy.
-        return baselines.sdpa(back_end, folded, self.k, self.v).transpose(1, 2)
+        forms = {}
+        for form, q in (("enable_gqa", self.q), ("folded heads", folded)):
+            rivals = baselines.fastest_dense(q, self.k, self.v)
+            if q.is_cuda:
+                flash = "FlashAttention-2"
+                rivals[flash] = partial(baselines.sdpa, flash, q, self.k, self.v)
+            forms |= {f"{name} dense, {form}": call for name, call in rivals.items()}
+        return forms | baselines.own_dense(folded, self.k, self.v)
 
 
 def decode(device: str, model: TopkModel, sequences: int, tokens: int, caches: int) -> Workload:
     """Like a model's layers, `caches` caches take turns, so that none is read from L2."""
     histories = [_History(device, model, sequences, tokens) for _ in range(caches)]
-    back_end = "FlashAttention" if device == "cuda" else "SDPA"
-    rivals = {"enable_gqa": _History.dense, "folded heads": _History.dense_folded}
+    forms = [history.dense_forms() for history in histories]
+
+    def dense(name: str, calls: Mapping[str, Any]) -> Tensor:
+        # Folded heads stay [batch, kv_heads, group, head_dim], because merging them is a copy.
+        out: Tensor = calls[name]().transpose(1, 2)
+        return out
+
     config, (k, _, compressed) = model.config, histories[0].cache
     chosen_bytes = 2 * k.nbytes * min(config.topk * config.block, tokens) // tokens
     return Workload(
         shape=f"{data.shape_text(*histories[0].k.shape)}, {model.heads} heads",
         output="allocated",
         run=in_rotation(device, _History.decode, histories),
-        baselines={
-            f"{back_end} dense, {form}": in_rotation(
-                device, partial(rival, back_end=back_end), histories
-            )
-            for form, rival in rivals.items()
-        },
+        baselines={name: in_rotation(device, partial(dense, name), forms) for name in forms[0]},
         bytes_moved=compressed.nbytes + chosen_bytes,
         calls=caches,
     )
@@ -170,11 +175,13 @@ def cases(device: str) -> Iterator[Case]:
 
     if device == "cuda":
         model, longest = MINICPM4, 131072
-        prefills = [(model, 4096), (model, 32768), (model, longest), (NSA, longest)]
+        prefills = [(model, 1024 * length) for length in (4, 8, 16, 24, 32, 128)] + [(NSA, longest)]
         step_lengths, caches_by_batch = [32768, longest], {1: 16, 16: 2}
+        decode_lengths = [16384, *step_lengths]
     else:
         model, longest = _CPU_MODEL, 16384
         prefills, step_lengths, caches_by_batch = [(model, longest)], [longest], {1: 8}
+        decode_lengths = step_lengths
 
     for prefill in prefills:
         build = partial(attention, device, *prefill)
@@ -184,9 +191,11 @@ def cases(device: str) -> Iterator[Case]:
             yield Case(f"topk.{name}", label(model, tokens), partial(step, device, model, tokens))
     for name, step in (("compress_keys", compress_keys), ("update_compressed_", update_compressed)):
         yield Case(f"topk.{name}", label(model, longest), partial(step, device, model, longest))
-    for sequences, caches in caches_by_batch.items():
-        build = partial(decode, device, model, sequences, longest, caches)
-        yield Case("topk.decode", f"{label(model, longest)}, batch {sequences}", build)
+    for tokens in decode_lengths:
+        for sequences, caches in caches_by_batch.items():
+            build = partial(decode, device, model, sequences, tokens, caches * longest // tokens)
+            variant = f"{label(model, tokens)}, batch {sequences}"
+            yield Case("topk.decode", variant, build, Method.ROTATED)
 
 
 def captured(device: str, inputs: Inputs, *, randomized: bool) -> Workload:

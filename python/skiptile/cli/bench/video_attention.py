@@ -11,7 +11,7 @@ from ... import video
 from ..models import VIDEO_MODELS, VideoModel
 from . import attention_baselines as baselines
 from . import data
-from .case import Call, Case, Method, Workload
+from .case import Case, Method, Workload
 
 _FLEX_BLOCK = 128
 _MATCH_LOGIT = 12  # a few matching keys then outweigh 100,000 others
@@ -77,8 +77,7 @@ def step(device: str, model: VideoModel) -> Workload:
     layout, sink = model.layout, model.sink
     half_width = video.half_width(layout, model.density, sink=sink)
     kinds = video.profile(q, k, v, layout, half_width=half_width, sink=sink)
-    back_end = "cuDNN" if device == "cuda" else "SDPA"
-    rivals: dict[str, Call] = {f"{back_end} dense": partial(baselines.sdpa, back_end, q, k, v)}
+    rivals = baselines.in_place_of_sparse(q, k, v)
     if device == "cuda":
         mask = flex_mask(device, layout, half_width, sink)
         rivals["FlexAttention"] = partial(baselines.flex, q, k, v, mask)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ...sparse24._checkpoint import load
-from .. import devices, terminal
+from .. import destination, devices, terminal
 from ..errors import UsageError
 from ..text_file import read_text
 from . import output, passes, source, text, weights
@@ -67,7 +67,7 @@ def run(
     _check_method(method, calibration_file)
     device = devices.choose(requested_device)
     texts = {file: read_text(file) for file in (calibration_file, eval_file) if file}
-    output.check(output_file, list(texts))
+    destination.check(output_file, texts, replaced=True)
     folder = source.find_folder(model_name)
     output.check_outside(output_file, folder)
     config = source.read_config(folder)

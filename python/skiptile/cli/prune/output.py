@@ -7,13 +7,14 @@ write to, and a named file stays behind when the process is killed.
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 
 from ...sparse24._files import VERSION, VERSION_KEY
+from .. import destination
 from ..errors import UsageError
 from .progress import track
 
@@ -33,21 +34,12 @@ _DTYPE_NAMES = {
 }
 
 
-def check(path: Path, inputs: Sequence[Path]) -> None:
-    """Refuse now, and not after the model has been pruned."""
-    is_special = os.path.exists(path) and not path.is_file()
-    if is_special or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
-        raise UsageError(f"cannot write {path}: name a file in a writable folder")
-    for file in inputs:
-        if os.path.exists(path) and os.path.exists(file) and path.samefile(file):
-            raise UsageError(f"cannot write {path}: it is the input {file}")
-
-
 def check_outside(path: Path, model_folder: Path) -> None:
     # Even under a new name, it could be read in place of the model's own weights.
     if path.parent.samefile(model_folder):
         raise UsageError(f"cannot write {path}: name a file outside the model's folder")
-    check(path, list(model_folder.iterdir()))  # which may be links, as in Hugging Face's cache
+    # Its files may be links, as in Hugging Face's cache.
+    destination.check(path, model_folder.iterdir(), replaced=True)
 
 
 @contextlib.contextmanager
