@@ -13,8 +13,19 @@ export CMAKE_PREFIX_PATH := $(CMAKE_PREFIX_PATH):$(GTEST)
 CXX_SOURCES = $(shell find include src tests/cpp examples -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 TIDY_SOURCES ?= $(filter %.cpp,$(CXX_SOURCES))
 JOBS ?= $(shell nproc)
+# The tests that meet a dependency: the bindings, the integrations, files and the command.
+LOWEST_TESTS = test_arrays or test_bad or test_pytorch or test_process or test_released \
+  or test_transformers or test_diffusers or test_compat or test_checkpoint or test_sparse_linear \
+  or test_cli or test_prune_command or test_bench_plot or test_docs
 
-.PHONY: run test lint format
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8
+CUDA_HEADERS = $(dir $(realpath $(shell command -v nvcc)))../include
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+endif
+
+.PHONY: run test test-ptx test-lowest wheel lint format
 .NOTPARALLEL:
 
 # PyTorch is a large download, and the demo needs it only to hold GPU tensors.
@@ -25,7 +36,30 @@ run: $(VENV)/.has-base $(if $(HAS_GPU),$(VENV)/.has-torch)
 test: $(VENV)/.has-base $(VENV)/.has-test $(if $(HAS_GTEST),,$(GTEST))
 	$(call build,ON)
 	ctest --test-dir $(BUILD) --verbose --no-tests=error
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The code that Ampere and later GPUs get, on any GPU: the driver compiles it from sm_80 PTX.
+test-ptx: export CMAKE_ARGS += -DSKIPTILE_CUDA=ON -DSKIPTILE_CUDA_ARCHITECTURES=80-virtual
+test-ptx: BUILD := $(BUILD)-ptx
+test-ptx: $(VENV)/.has-base $(VENV)/.has-test
+	$(call build,OFF)
+	$(BIN)/python -c 'import torch; torch.cuda.init()'
+	$(PYTEST) -k cuda $(ARGS)
+
+# A wheel that was built with the newest tools, beside the oldest dependencies that we declare.
+test-lowest: $(VENV)/.has-base
+	rm -f $(BUILD)-lowest/*.whl
+	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir $(BUILD)-lowest . \
+	  --config-settings cmake.define.SKIPTILE_BOUNDED_WAITS=ON
+	$(MAKE) VENV=$(VENV)-lowest $(VENV)-lowest/.has-lowest
+	$(VENV)-lowest/bin/python -m pip install --force-reinstall --no-deps $(BUILD)-lowest/*.whl
+	$(VENV)-lowest/bin/python -m pip check
+	$(subst $(BIN),$(VENV)-lowest/bin,$(PYTEST)) -k '$(LOWEST_TESTS)' $(ARGS)
+
+wheel: $(VENV)/.has-base
+	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
+	  --config-settings cmake.define.SKIPTILE_CUDA=ON \
+	  --config-settings cmake.define.SKIPTILE_CUDA_ARCHITECTURES=RELEASE
 
 # clang-tidy sees the CPU kernels as AVX2 alone, which takes a third of the time.
 lint: $(VENV)/.has-all
@@ -36,7 +70,7 @@ lint: $(VENV)/.has-all
 	ffi=$$(echo $(VENV)/lib/python*/site-packages/tvm_ffi/include); \
 	printf '%s\n' $(TIDY_SOURCES) | xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- \
 	  -std=c++20 -fopenmp -Iinclude -Isrc -isystem "$$ffi" -mavx2 -mfma -mf16c \
-	  -DSKIPTILE_ISA=avx2 -DSKIPTILE_ISA_VALUE=kAvx2 -DSKIPTILE_WITH_CUDA=1 -DSKIPTILE_VERSION='""'
+	  -DSKIPTILE_ISA=avx2 -DSKIPTILE_ISA_VALUE=kAvx2 -DSKIPTILE_WITH_CUDA=1 -isystem $(CUDA_HEADERS)
 
 format: $(VENV)/.has-lint
 	$(BIN)/ruff check --select I --fix .
@@ -57,7 +91,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --quiet 'pip>=23.1'
 
-# A group is "base", "all" or an extra of pyproject.toml.
+# A group is "base", "all", "lowest" or an extra of pyproject.toml.
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/python -c "$$PRINT_GROUP" $* > $@.txt
 	$(PIP) --requirement $@.txt
@@ -75,7 +109,8 @@ with open("pyproject.toml", "rb") as file:
 project = settings["project"]
 base = settings["build-system"]["requires"] + project["dependencies"]
 extras = project["optional-dependencies"]
-groups = {"base": base, "all": sum(extras.values(), base), **extras}
+lowest = [line.replace(">=", "==") for line in project["dependencies"] + extras["test"]]
+groups = {"base": base, "all": sum(extras.values(), base), "lowest": lowest, **extras}
 print(*groups[sys.argv[1]], sep="\n")
 endef
 
