@@ -171,3 +171,13 @@ def test_overlap_is_seen_through_negative_strides():
     video.place(buffer[:, :6], video.Layout(2, 3), kinds, out=buffer[:, 11:5:-1])
     with raises(ValueError, "video.place", "out", "x"):
         video.place(buffer[:, :6], video.Layout(2, 3), kinds, out=buffer[:, 10:4:-1])
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+@pytest.mark.parametrize("huge", [2**63, 2**64 + 1])
+def test_an_integer_past_64_bits_is_named_and_never_wraps(make, huge):
+    x = make((1, 8, 1, 8), dtype=np.float32 if make is np.zeros else torch.float32)
+    with raises(ValueError, "video.attention", "half_width", "64 bits"):
+        video.attention(x, x, x, video.Layout(2, 4), half_width=huge)
+    with raises(ValueError, "rope.apply_", "axes", "64 bits"):
+        rope.apply_(x[0], None, x[0, :, 0] + 0, np.zeros((1, 8), np.int32), axes=[0, 0, 0, huge])

@@ -91,6 +91,24 @@ def test_a_new_thread_keeps_to_pytorchs_number_of_threads(library):
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"0\n"
 
 
+AFTER_A_FORK = """
+import os, torch
+from skiptile import attention
+x = torch.ones(1, 2048, 4, 64)
+attention.dense(x, x, x)
+if os.fork() == 0:
+    torch.set_num_threads(1)
+    print(attention.dense(x, x, x).mean().item())
+else:
+    os.wait()
+"""
+
+
+def test_a_forked_child_works_on_one_thread_as_the_docs_say():
+    command, environment = [sys.executable, "-c", AFTER_A_FORK], {"OMP_NUM_THREADS": "2"}
+    assert subprocess.check_output(command, env=os.environ | environment, timeout=120) == b"1.0\n"
+
+
 def repeated(device, *shape):
     """A view of one element. No machine has room for a result of these sizes."""
     if device == "numpy":

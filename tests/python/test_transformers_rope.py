@@ -117,6 +117,17 @@ def test_a_prompt_with_an_image_generates_the_same_with_both_features(cache):
     assert_same_generation(generate(model, **options), generate(with_reference(stock), **inputs))
 
 
+@pytest.mark.parametrize("name", [name.removesuffix("Text") for name in MULTI_AXIS])
+def test_every_whole_model_passes_only_arguments_that_are_known(name):
+    stock, inputs = tiny_vision_language_model(name)
+    model = fused(stock)
+    if name != "Qwen3_5":  # its heads are too wide
+        enable_topk(model, EVERY_BLOCK)
+    assert_same_generation(generate(model, **inputs), generate(stock, **inputs))
+    labelled = {**inputs, "labels": inputs["input_ids"], "output_hidden_states": True}
+    assert_same_in_fp32(model(**labelled).loss, stock(**labelled).loss)
+
+
 def test_other_instances_and_a_disabled_one_run_the_stock_code():
     model, other = tiny_model("Qwen3VLText"), tiny_model("Qwen3VLText")
     tokens, before = random_tokens(1, 150), set(vars(model.layers[0].self_attn))

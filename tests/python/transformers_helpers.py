@@ -69,26 +69,29 @@ def tiny_model(name="Llama", **changes):
     return model
 
 
-def tiny_vision_language_model():
-    """A whole Qwen3-VL, and the inputs of a prompt with an image of 4 x 6 tokens."""
+def tiny_vision_language_model(name="Qwen3VL"):
+    """A whole model, and the inputs of a prompt with an image of 4 x 6 tokens."""
     torch.manual_seed(0)
+    text = tiny_config(f"{name}Text", vocab_size=VOCABULARY + 1)
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-    vision |= {"patch_size": 2, "out_hidden_size": 256, "deepstack_visual_indexes": [0]}
-    config = transformers.Qwen3VLConfig(
-        text_config=tiny_config("Qwen3VLText", vocab_size=VOCABULARY + 1).to_dict(),
-        vision_config=vision,
+    vision |= {"patch_size": 2, "image_size": 24, "out_hidden_size": text.hidden_size}
+    config = getattr(transformers, f"{name}Config")(
+        text_config=text.to_dict(),
+        vision_config={**vision, "deepstack_visual_indexes": [0]},
         image_token_id=VOCABULARY,
     )
+    frames_in_a_patch = getattr(config.vision_config, "temporal_patch_size", 1)
     ids = random_tokens(1, 180)
     ids[:, 40:64] = VOCABULARY
     inputs = {
         "input_ids": ids,
         "attention_mask": torch.ones_like(ids),
         "mm_token_type_ids": (ids == VOCABULARY).int(),
-        "pixel_values": torch.randn(8 * 12, 3 * 2 * 2 * 2),
+        "pixel_values": torch.randn(8 * 12, 3 * frames_in_a_patch * 2 * 2),
         "image_grid_thw": torch.tensor([[1, 8, 12]]),
     }
-    return transformers.Qwen3VLForConditionalGeneration(config).eval().requires_grad_(False), inputs
+    model = getattr(transformers, f"{name}ForConditionalGeneration")(config)
+    return model.eval().requires_grad_(False), inputs
 
 
 def random_tokens(batch, columns):
