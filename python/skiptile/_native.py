@@ -1,7 +1,7 @@
 """Loads the compiled library."""
 
+import array
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def function(name: str) -> Callable[..., Any]:
 @functools.lru_cache(maxsize=256)
 def integers(values: tuple[int, ...]) -> tvm_ffi.Shape:
     """A list of integers as the library takes it. Building one costs more than a launch."""
-    return tvm_ffi.Shape(tuple(operator.index(value) for value in values))
+    return tvm_ffi.Shape(tuple(array.array("q", values)))  # which checks their type and range
 
 
 @dataclass(frozen=True)
