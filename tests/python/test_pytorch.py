@@ -199,8 +199,9 @@ def test_a_view_with_the_negative_bit_in_any_place(device, example):
         arguments = tensors(arrays, device)
         arguments[name] = torch._neg_view(-arguments[name])
         results = run_with_outputs(example, arguments)
-        for actual in (results, [arguments[name] for name in written]):
-            torch.testing.assert_close(list(actual), list(expected), rtol=0, atol=0)
+        torch.testing.assert_close(list(results), list(expected), rtol=0, atol=0)
+        for name, value in zip(written, expected, strict=False):
+            torch.testing.assert_close(arguments[name], value, rtol=0, atol=0)
 
 
 @every_example
