@@ -14,7 +14,7 @@ from .case import Case, Method, Workload
 from .rotation import in_rotation
 
 _WEIGHTS = (8192, 8192), (14336, 4096), (4096, 14336), (12288, 3072)
-_SMALL_WEIGHTS = (1536, 576), (576, 1536), (1024, 1024), (2048, 2048)
+_SMALL_WEIGHTS = (4096, 4096), (1024, 4096), (2048, 2048), (1536, 576)
 _LAYERS = 4
 _ROUNDS_IN_A_GRAPH = 5  # so that launching it is a small part of its time
 _MOST_TOKENS_BOUND_BY_BYTES = 128
@@ -160,9 +160,9 @@ def cases(device: str) -> Iterator[Case]:
         for tokens in (1, 16, 256):
             yield from _linear_cases(device, "bf16", torch.bfloat16, tokens)
         return
-    for tokens in (1, 16, 128, 160, 256, 512, 768, 1024, 8192):
+    for tokens in (1, 16, 128, 160, 512, 768, 1024, 8192):
         yield from _linear_cases(device, "bf16", torch.bfloat16, tokens)
-    for tokens in (16, 512):
+    for tokens in (16, 160):
         yield from _linear_cases(device, "bf16", torch.bfloat16, tokens, small=True)
     if devices.multiplies_fp8(device):
         for tokens in (16, 8192):
