@@ -15,7 +15,7 @@ from transformers_helpers import tiny_model
 
 @pytest.fixture(scope="module")
 def example():
-    path = Path(__file__).parents[2] / "examples" / "long_context.py"
+    path = Path(__file__).parents[3] / "examples" / "long_context.py"
     spec = importlib.util.spec_from_file_location("long_context", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -8,7 +8,7 @@ import surface
 
 from skiptile import cli
 
-RECORDS = sorted(Path(__file__).with_name("data").glob("surface-*.json"))
+RECORDS = sorted(Path(__file__).parents[1].glob("data/surface-*.json"))
 each_release = pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.stem)
 
 

@@ -12,7 +12,7 @@ Image = pytest.importorskip("PIL.Image")
 
 @pytest.fixture(scope="module")
 def example():
-    path = Path(__file__).parents[2] / "examples" / "video_model.py"
+    path = Path(__file__).parents[3] / "examples" / "video_model.py"
     spec = importlib.util.spec_from_file_location("video_model", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -83,7 +83,7 @@ def test_version_1_still_opens():
     model = nn.ModuleDict(
         {"embedding": nn.Embedding(2, 2), "wide": nn.Linear(36, 2), "fp8": nn.Linear(4, 2, False)}
     )
-    report = sparse24.load(model, Path(__file__).with_name("data") / "version1.safetensors")
+    report = sparse24.load(model, Path(__file__).parents[1] / "data/version1.safetensors")
     assert report.converted == ["wide", "fp8"]
     groups = [[1, 2, 0, 0], [3, 0, 4, 0], [0, 5, 6, 0], [7, 0, 0, 8], [0, 9, 0, 10]]
     groups += [[0, 0, 11, 12], [0, 0, 0, 0], [0, 13, 0, 0], [14, 0, 15, 0]]

@@ -18,7 +18,7 @@ HEADS, KV_HEADS, HEAD_DIM = 4, 2, 16
 
 @pytest.fixture(scope="module")
 def capture():
-    path = Path(__file__).parents[2] / "examples" / "capture.py"
+    path = Path(__file__).parents[3] / "examples" / "capture.py"
     spec = importlib.util.spec_from_file_location("capture", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

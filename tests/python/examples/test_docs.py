@@ -14,7 +14,7 @@ from distributed_ranks import torchrun
 from skiptile import cli
 from skiptile.cli import bench, devices
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

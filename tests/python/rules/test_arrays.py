@@ -113,7 +113,7 @@ for example in (*EXAMPLES, PACKED_EXAMPLE):
 
 
 def test_pytorch_is_optional():
-    subprocess.run([sys.executable, "-c", WITHOUT_TORCH], cwd=Path(__file__).parent, check=True)
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCH], cwd=Path(__file__).parents[1], check=True)
 
 
 @on(*CPU_BACK_ENDS)

@@ -9,7 +9,7 @@ import pytest
 
 import skiptile
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SERIALISED = (
     "ptxas info    : (C7515) Potential Performance Loss: wgmma.mma_async instructions are "
     "serialized due to non wgmma instructions defining accumulator registers in function 'kernel'"
