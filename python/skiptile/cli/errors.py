@@ -1,14 +1,8 @@
-"""How the commands report what went wrong."""
+"""The errors that a command prints as one line."""
 
+from .._tools.errors import UsageError, summarize
 
-class UsageError(Exception):
-    """A problem that the user can fix. It is printed as one line, with no traceback."""
-
-
-def summarize(error: Exception) -> str:
-    """One line about `error`, short enough for a table."""
-    first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0]
-    return f"{type(error).__name__}: {first_sentence}"
+__all__ = ["UsageError", "is_out_of_memory", "summarize"]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

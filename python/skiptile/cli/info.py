@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import __version__, _native
 from .._arrays import HAS_TORCH
-from .devices import cpu_name
+from .._tools.devices import cpu_name
 
 if HAS_TORCH:
     import torch

@@ -20,8 +20,8 @@ from helpers import assert_same_bits, on, raises, to_numpy, to_torch
 
 import skiptile
 from skiptile import attention, reference, video
-from skiptile.cli.bench.video_attention import planted_inputs
-from skiptile.cli.models import VIDEO_MODELS
+from skiptile._tools.models import VIDEO_MODELS
+from skiptile.bench.video_attention import planted_inputs
 
 LAYOUT = video.Layout(6, 100, 40)
 

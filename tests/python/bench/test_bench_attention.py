@@ -10,9 +10,10 @@ import torch
 from helpers import on, on_each_device
 from rich.console import Console
 
-from skiptile import reference, video
-from skiptile.cli import bench, main, models, terminal
-from skiptile.cli.bench.case import Case, Method, Workload
+from skiptile import bench, reference, video
+from skiptile._tools import models
+from skiptile.bench.case import Case, Method, Workload
+from skiptile.cli import main, terminal
 
 SMALL_WAN = replace(models.WAN, heads=4, layout=video.Layout(12, 90), sink=90)
 on_each_device_with_flex = on("cpu", pytest.param("cuda", marks=pytest.mark.compile))
@@ -176,7 +177,7 @@ def test_the_ratio_to_pytorch_leaves_other_libraries_out_and_versions_are_named(
     seconds = {"SDPA": 4.0, "FlashAttention-4": 2.0, "skiptile dense": 3.0}
     baselines = {name: partial(seconds.get, name) for name in seconds}
     case = Case("a", "case", lambda: Workload("4", "out=", lambda: 1.0, baselines), Method.ROTATED)
-    monkeypatch.setattr(bench, "_select", lambda *arguments: [case])
+    monkeypatch.setattr(bench, "select", lambda *arguments: [case])
     monkeypatch.setattr(bench.Timer, "_times", lambda _, call, *arguments: [call()])
     assert main(["bench", "--device", "cpu", "--json"]) == 0
     document = json.loads(capsys.readouterr().out)

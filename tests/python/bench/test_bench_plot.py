@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from skiptile.bench import plot
 from skiptile.cli import main
-from skiptile.cli.bench import plot
 
 QUICK = ["bench", "--device", "cpu", "--only", "gather_decode"]
 

@@ -8,10 +8,12 @@ import torch
 from helpers import on, on_each_device
 from linear_helpers import FP8, has_hopper, with_dtypes
 
-from skiptile.cli import bench, devices, main
-from skiptile.cli.bench.case import Case, Method, Workload
-from skiptile.cli.bench.rotation import in_rotation
-from skiptile.cli.bench.timing import Timer
+from skiptile import bench
+from skiptile._tools import devices
+from skiptile.bench.case import Case, Method, Workload
+from skiptile.bench.rotation import in_rotation
+from skiptile.bench.timing import Timer
+from skiptile.cli import main
 
 assert_close = partial(torch.testing.assert_close, rtol=0.02, atol=0.1)
 
@@ -77,7 +79,7 @@ def test_a_geometric_mean_leaves_out_a_baseline_that_failed_once(monkeypatch, tm
         return Case("product", variant, lambda: workload, Method.ROTATED, "products")
 
     cases = [case("narrow", 2.0, lambda: 3.0), case("wide", 8.0, broken)]
-    monkeypatch.setattr(bench, "_select", lambda *arguments: cases)
+    monkeypatch.setattr(bench, "select", lambda *arguments: cases)
     monkeypatch.setattr(Timer, "_times", lambda _, call, *arguments: [call()])
     path = tmp_path / "results.json"
     assert main(["bench", "--device", "cpu", "--json", str(path)]) == 0

@@ -11,10 +11,11 @@ import torch
 from helpers import on_each_device
 from topk_helpers import SMALL
 
-from skiptile import reference
-from skiptile.cli import bench, main, models
-from skiptile.cli.bench.case import Case, Workload
-from skiptile.cli.bench.timing import Timer
+from skiptile import bench, reference
+from skiptile._tools import models
+from skiptile.bench.case import Case, Workload
+from skiptile.bench.timing import Timer
+from skiptile.cli import main
 
 MODEL = replace(models.MINICPM4, heads=8)  # up to 6144 tokens, it chooses every block
 assert_close = partial(torch.testing.assert_close, rtol=0.02, atol=0.01)

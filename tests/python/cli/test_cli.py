@@ -14,11 +14,12 @@ import torch
 from rich.console import Console
 
 import skiptile
-from skiptile import _native, attention, rope, sparse24, topk, video
-from skiptile.cli import bench, devices, main, models, terminal
-from skiptile.cli.bench.case import Case, Workload
-from skiptile.cli.demo import tensor_file
-from skiptile.cli.demo.check import bit_exact, within_rounding
+from skiptile import _native, attention, bench, rope, sparse24, topk, video
+from skiptile._tools import devices, models
+from skiptile.bench.case import Case, Workload
+from skiptile.cli import main, terminal
+from skiptile.demo import tensor_file
+from skiptile.demo.check import bit_exact, within_rounding
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 
@@ -296,7 +297,7 @@ def test_block_scores_counts_only_the_scores_it_needs():
 
 def test_bench_covers_every_kernel():
     for device in ("cpu", "cuda"):
-        cases = bench._select(device, [])
+        cases = bench.select(device, [])
         assert {case.operation for case in cases} == set(OPERATIONS) - NO_KERNEL
         assert len({case.name for case in cases}) == len(cases)
 

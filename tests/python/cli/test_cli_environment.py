@@ -12,8 +12,9 @@ import torch
 from helpers import on
 
 import skiptile
-from skiptile import _native
-from skiptile.cli import bench, demo, devices, main
+from skiptile import _native, bench, demo
+from skiptile._tools import devices
+from skiptile.cli import main
 
 QUICK = ["bench", "--device", "cpu", "--only", "gather_decode"]
 

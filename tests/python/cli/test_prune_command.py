@@ -349,9 +349,9 @@ def test_a_killed_write_leaves_nothing():
         pytest.skip("this file system has no unnamed files")
     script = """
 import os, pathlib, signal, torch
-from skiptile.cli.prune import output
+from skiptile.pruning import output
 os.fsync = lambda descriptor: signal.raise_signal(signal.SIGKILL)
-output.write(pathlib.Path("out.safetensors"), {"bias": torch.ones(4)})
+output.write(pathlib.Path("out.safetensors"), {"bias": torch.ones(4)}, lambda items, label: items)
 """
     before = files()
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL

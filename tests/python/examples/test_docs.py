@@ -11,8 +11,8 @@ from diffusers_helpers import diffusers
 from diffusers_pipelines import STEPS, wan
 from distributed_ranks import torchrun
 
-from skiptile import cli
-from skiptile.cli import bench, devices
+from skiptile import bench, cli
+from skiptile._tools import devices
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -88,4 +88,4 @@ def test_commands_parse_and_their_patterns_match(words, monkeypatch):
     assert options.command == words[0]
     if options.command == "bench":
         for device in [options.device] if options.device else ["cpu", "cuda"]:
-            assert bench._select(device, options.only)
+            assert bench.select(device, options.only)

@@ -16,8 +16,8 @@ from diffusers_pipelines import (
 )
 from helpers import on_each_device, raises
 
-from skiptile import video
-from skiptile.cli import bench, models
+from skiptile import bench, video
+from skiptile._tools import models
 from skiptile.integrations.diffusers import disable, enable_sparse_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:diffusers.enable_sparse")  # these videos are tiny

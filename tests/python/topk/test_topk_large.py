@@ -8,7 +8,7 @@ from helpers import assert_rounded_once, offsets, on, to_numpy, to_torch
 from topk_helpers import assert_selects
 
 from skiptile import reference, topk
-from skiptile.cli.models import MINICPM4, NSA, TopkModel
+from skiptile._tools.models import MINICPM4, NSA, TopkModel
 
 pytestmark = on("cuda")
 

@@ -1,0 +1,1 @@
+"""What the demo, the benchmark, pruning and the command line over them share."""

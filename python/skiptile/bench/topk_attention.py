@@ -1,0 +1,214 @@
+"""Benchmark cases for top-k block attention: prefill, its steps, and paged decode."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import topk
+from .._tools.models import MINICPM4, NSA, TopkModel
+from ..demo.inputs import Inputs
+from ..demo.topk_attention import within_limits
+from . import attention_baselines as baselines
+from . import data
+from .case import Call, Case, Method, Workload
+from .rotation import in_rotation
+
+_CPU_MODEL = TopkModel("16 blocks", 16, 1, 128, NSA.config)
+_PAGE_SIZE = 64
+_MAX_TOPK = 512
+
+
+def _inputs(device: str, model: TopkModel, tokens: int) -> list[Tensor]:
+    dtype = data.attention_dtype(device)
+    return [
+        data.random(tokens, heads, model.head_dim, device=device, dtype=dtype)
+        for heads in (model.heads, model.kv_heads, model.kv_heads)
+    ]
+
+
+def _shape_text(q: Tensor, k: Tensor) -> str:
+    return f"{data.shape_text(*q.shape)}, {k.shape[-2]} kv"
+
+
+def _attend_flops(q: Tensor, config: topk.Config) -> int:
+    """For a config that forces the query's own block, of which it sees a part."""
+    position = torch.arange(len(q))
+    earlier_blocks = (position // config.block).clamp(max=config.topk - 1)
+    pairs = earlier_blocks * config.block + position % config.block + 1
+    return 4 * int(pairs.sum()) * q[0].numel()
+
+
+def _prefill(qkv: Sequence[Tensor], config: topk.Config) -> Workload:
+    q, k, v = qkv
+    return Workload(
+        shape=_shape_text(q, k),
+        output="allocated",
+        run=lambda: topk.attention(q, k, v, config)[None],
+        baselines=baselines.in_place_of_sparse(q[None], k[None], v[None], causal=True),
+        flops=_attend_flops(q, config),
+    )
+
+
+def attention(device: str, model: TopkModel, tokens: int) -> Workload:
+    return _prefill(_inputs(device, model, tokens), model.config)
+
+
+def select(device: str, model: TopkModel, tokens: int) -> Workload:
+    q, k, _ = _inputs(device, model, tokens)
+    config = model.config
+    visible = ((torch.arange(1, tokens + 1) - config.kernel) // config.stride + 1).clamp(min=0)
+    return Workload(
+        shape=_shape_text(q, k),
+        output="allocated",
+        run=lambda: topk.select(q, k, config),
+        baselines={},
+        flops=2 * int(visible.sum()) * q[0].numel(),
+    )
+
+
+def attend(device: str, model: TopkModel, tokens: int) -> Workload:
+    q, k, v = _inputs(device, model, tokens)
+    blocks = topk.select(q, k, model.config)
+    return Workload(
+        shape=_shape_text(q, k),
+        output="allocated",
+        run=lambda: topk.attend(q, k, v, blocks, model.config),
+        baselines={},
+        flops=_attend_flops(q, model.config),
+    )
+
+
+def compress_keys(device: str, model: TopkModel, tokens: int) -> Workload:
+    config = model.config
+    k = data.random(tokens, model.kv_heads, model.head_dim, device=device)
+    return Workload(
+        shape=data.shape_text(*k.shape),
+        output="allocated",
+        run=lambda: topk.compress_keys(k, config)[0],
+        baselines={"unfold and mean": lambda: k.unfold(0, config.kernel, config.stride).mean(-1)},
+        bytes_moved=k.nbytes + k.nbytes // config.stride,
+    )
+
+
+class _History:
+    """One layer's keys and values, both in shuffled pages and as dense attention likes them."""
+
+    def __init__(self, device: str, model: TopkModel, sequences: int, tokens: int) -> None:
+        self.config = model.config
+        random = partial(data.random, device=device, dtype=data.attention_dtype(device))
+        pages, head = sequences * tokens // _PAGE_SIZE, (model.kv_heads, model.head_dim)
+        k, v = (random(pages, _PAGE_SIZE, *head) for _ in "kv")
+        self.cache = topk.PagedCache(k, v, random(pages, _PAGE_SIZE // self.config.stride, *head))
+        self.table = torch.randperm(pages, device=device).int().view(sequences, -1)
+        self.lengths = torch.full((sequences,), tokens, dtype=torch.int32, device=device)
+        self.starts = torch.zeros_like(self.lengths)
+        self.before_step = self.lengths - 1
+        self.update()
+        self.q = random(sequences, 1, model.heads, model.head_dim)
+        self.k, self.v = (
+            x[self.table].flatten(1, 2).transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)
+        )
+
+    def update(self) -> None:
+        topk.update_compressed_(self.cache, self.table, self.starts, self.lengths, self.config)
+
+    def decode(self) -> Tensor:
+        """A whole step. Its token completes a window, as one in `stride` does."""
+        topk.update_compressed_(self.cache, self.table, self.before_step, self.lengths, self.config)
+        out: Tensor = topk.decode(self.q, self.cache, self.table, self.lengths, self.config)
+        return out
+
+    def dense_forms(self) -> dict[str, Call]:
+        """In the folded ones a group's heads stand in for queries, so each key is read once."""
+        sequences, _, kv_heads, head_dim = self.k.shape
+        folded = self.q.view(sequences, kv_heads, -1, head_dim).transpose(1, 2)
+        forms = {}
+        for form, q in (("enable_gqa", self.q), ("folded heads", folded)):
+            rivals = baselines.fastest_dense(q, self.k, self.v)
+            if q.is_cuda:
+                flash = "FlashAttention-2"
+                rivals[flash] = partial(baselines.sdpa, flash, q, self.k, self.v)
+            forms |= {f"{name} dense, {form}": call for name, call in rivals.items()}
+        return forms | baselines.own_dense(folded, self.k, self.v)
+
+
+def decode(device: str, model: TopkModel, sequences: int, tokens: int, caches: int) -> Workload:
+    """Like a model's layers, `caches` caches take turns, so that none is read from L2."""
+    histories = [_History(device, model, sequences, tokens) for _ in range(caches)]
+    forms = [history.dense_forms() for history in histories]
+
+    def dense(name: str, calls: Mapping[str, Any]) -> Tensor:
+        # Folded heads stay [batch, kv_heads, group, head_dim], because merging them is a copy.
+        out: Tensor = calls[name]().transpose(1, 2)
+        return out
+
+    config, (k, _, compressed) = model.config, histories[0].cache
+    chosen_bytes = 2 * k.nbytes * min(config.topk * config.block, tokens) // tokens
+    return Workload(
+        shape=f"{data.shape_text(*histories[0].k.shape)}, {model.heads} heads",
+        output="allocated",
+        run=in_rotation(device, _History.decode, histories),
+        baselines={name: in_rotation(device, partial(dense, name), forms) for name in forms[0]},
+        bytes_moved=compressed.nbytes + chosen_bytes,
+        calls=caches,
+    )
+
+
+def update_compressed(device: str, model: TopkModel, tokens: int) -> Workload:
+    history = _History(device, model, 1, tokens)
+    k, _, compressed = history.cache
+    return Workload(
+        shape=data.shape_text(*k.shape),
+        output="in place",
+        run=history.update,
+        baselines={},
+        bytes_moved=k.nbytes + compressed.nbytes,
+    )
+
+
+def cases(device: str) -> Iterator[Case]:
+    def label(model: TopkModel, tokens: int) -> str:
+        return f"{model.name} {tokens // 1024}k"
+
+    if device == "cuda":
+        model, longest = MINICPM4, 131072
+        prefills = [(model, 1024 * length) for length in (4, 8, 16, 24, 32, 128)] + [(NSA, longest)]
+        step_lengths, caches_by_batch = [32768, longest], {1: 16, 16: 2}
+        decode_lengths = [16384, *step_lengths]
+    else:
+        model, longest = _CPU_MODEL, 16384
+        prefills, step_lengths, caches_by_batch = [(model, longest)], [longest], {1: 8}
+        decode_lengths = step_lengths
+
+    for prefill in prefills:
+        build = partial(attention, device, *prefill)
+        yield Case("topk.attention", label(*prefill), build, Method.ALTERNATING)
+    for name, step in (("select", select), ("attend", attend)):
+        for tokens in step_lengths:
+            yield Case(f"topk.{name}", label(model, tokens), partial(step, device, model, tokens))
+    for name, step in (("compress_keys", compress_keys), ("update_compressed_", update_compressed)):
+        yield Case(f"topk.{name}", label(model, longest), partial(step, device, model, longest))
+    for tokens in decode_lengths:
+        for sequences, caches in caches_by_batch.items():
+            build = partial(decode, device, model, sequences, tokens, caches * longest // tokens)
+            variant = f"{label(model, tokens)}, batch {sequences}"
+            yield Case("topk.decode", variant, build, Method.ROTATED)
+
+
+def captured(device: str, inputs: Inputs, *, randomized: bool) -> Workload:
+    """A quarter of the blocks. Random tensors show what it costs when neighbours choose apart."""
+    dtype = data.attention_dtype(device)
+    qkv = [torch.tensor(x).to(device, dtype) for x in (inputs.q, inputs.k, inputs.v)]
+    blocks = -(-len(inputs.q) // topk.Config.block)
+    chosen = min(max(blocks // 4, 1), _MAX_TOPK)
+    config = topk.Config(topk=chosen, init_blocks=int(chosen > 2), local_blocks=1 + (chosen > 3))
+    return _prefill([torch.randn_like(x) for x in qkv] if randomized else qkv, config)
+
+
+def captured_cases(device: str, inputs: Inputs) -> Iterator[Case]:
+    for variant, randomized in (("captured", False), ("captured shapes, random", True)):
+        build = partial(captured, device, within_limits(inputs), randomized=randomized)
+        yield Case("topk.attention", variant, build, Method.ALTERNATING)
