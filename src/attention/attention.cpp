@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "attention/engine.h"
+#include "attention/forward/forward.h"
 #include "core/backend.h"
 
 namespace skiptile::attention {

@@ -1,7 +1,7 @@
 #include "skiptile/topk.h"
 
 #include "bindings/ffi.h"
-#include "topk/block_scores.h"
+#include "topk/block_scores/block_scores.h"
 
 namespace skiptile::topk {
 namespace {

@@ -1,9 +1,9 @@
 // The public calls, as sequences of the kernels in compress.h, select.h and attend.h.
-#include "attention/engine.h"
+#include "attention/forward/forward.h"
 #include "core/backend.h"
-#include "topk/attend.h"
-#include "topk/compress.h"
-#include "topk/select.h"
+#include "topk/attend/attend.h"
+#include "topk/compress/compress.h"
+#include "topk/select/select.h"
 
 namespace skiptile::topk {
 namespace {

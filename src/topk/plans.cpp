@@ -3,8 +3,8 @@
 #include <bit>
 
 #include "cpu/threads.h"
-#include "topk/attend.h"
-#include "topk/select.h"
+#include "topk/attend/attend.h"
+#include "topk/select/select.h"
 
 namespace skiptile::topk {
 namespace {

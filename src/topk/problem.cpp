@@ -40,7 +40,7 @@ Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, c
 
   Problem problem = checked_problem(check, q.unsqueezed(0), k.unsqueezed(0), v.unsqueezed(0),
                                     config, options.scale);
-  problem.sequences = SequenceTable(check, options.sequences, q.size(0), k.size(0));
+  problem.sequences = SequenceTable(check, packed(options.sequences), q.size(0), k.size(0));
   check.in_range("the number of keys in a sequence (max_seqlen_k)", problem.sequences.longest_k(),
                  0, kMaxKeys);
   check.in_range("kv_heads times the number of queries and sequences",
@@ -56,7 +56,8 @@ Problem paged_problem(const Checker& check, const Tensor& q, const PagedCache& c
   check.tensor({"q", q}, 4);
   check.dtype({"q", q}, q.device.is_cuda() ? DTypes(kHalfTypes) : DTypes(kFloatTypes));
   check.in_range("the number of new tokens in q", q.size(1), 0, 64);
-  const Paging paging(check, cache, page_table, lengths, config, greater<int64_t>(q.size(1), 1));
+  const Paging paging =
+      check_paging(check, cache, page_table, lengths, config, greater<int64_t>(q.size(1), 1));
   check.shaped({"page_table", page_table}, {q.size(0), page_table.size(1)});
   check.shaped({"cache.k", cache.k},
                {cache.k.size(0), cache.k.size(1), cache.k.size(2), q.size(3)});

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "attention/inputs.h"
+#include "topk/batches.h"
 #include "topk/config.h"
-#include "topk/paging.h"
-#include "topk/sequences.h"
 
 namespace skiptile::topk {
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "attention/masks.h"
+#include "attention/plan/masks.h"
 #include "core/isa.h"
 #include "video/token_order.h"
 

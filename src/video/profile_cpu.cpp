@@ -1,4 +1,4 @@
-#include "attention/query_block.h"
+#include "attention/forward/query_block.h"
 #include "cpu/threads.h"
 #include "video/profile.h"
 

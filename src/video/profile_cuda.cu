@@ -1,6 +1,6 @@
 // A block takes one split of a head's keys. It loads each tile once, and three groups of warps
 // attend to it with the same samples, each group in its own way.
-#include "attention/warp_attention.cuh"
+#include "attention/forward/warp_attention.cuh"
 #include "video/profile.h"
 
 namespace skiptile::video {

@@ -2,7 +2,7 @@
 // through the permutation, so neither is moved.
 #include <algorithm>
 
-#include "attention/engine.h"
+#include "attention/forward/forward.h"
 #include "core/backend.h"
 #include "video/placement.h"
 #include "video/profile.h"

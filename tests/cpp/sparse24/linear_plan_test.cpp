@@ -1,5 +1,5 @@
 // The Hopper kernel's blocks, walked on the host.
-#include "sparse24/linear_plan.h"
+#include "sparse24/linear/plan.h"
 
 #include <gtest/gtest.h>
 

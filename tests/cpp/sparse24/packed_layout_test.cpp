@@ -1,7 +1,7 @@
 // The layouts of a packed weight, run on the host.
 #include <algorithm>
 
-#include "sparse24/packed.h"
+#include "sparse24/packed/packed.h"
 #include "support.h"
 
 namespace skiptile::test {

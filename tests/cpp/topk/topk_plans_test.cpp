@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "topk/attend.h"
-#include "topk/select.h"
+#include "topk/attend/attend.h"
+#include "topk/select/select.h"
 #include "topk_batch.h"
 
 namespace skiptile::test {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/sequences.h"
 #include "support.h"
 #include "topk/config.h"
-#include "topk/sequences.h"
 
 namespace skiptile::test {
 namespace {
@@ -45,7 +45,7 @@ TEST(BlockRules, ForcesTheFirstAndTheLocalBlocks) {
   EXPECT_EQ(forced, (Index{0, 1, 6, 7, 8}));
 }
 
-topk::SequenceTable table_of(const topk::Sequences& sequences, int64_t total_q) {
+SequenceTable table_of(const PackedBatch& sequences, int64_t total_q) {
   static const Context host;
   return {Checker("test", host), sequences, total_q, std::nullopt};
 }
@@ -56,7 +56,7 @@ TEST(SequenceTable, FindsEachRowPastEmptySequences) {
   const auto table = table_of({cu_q, cu_k, 3, 9}, 6);
   const Index positions = {7, 8, 0, 1, 2};
   for (int row = 0; row < 5; ++row) {
-    const topk::Sequence sequence = table.around(row);
+    const Sequence sequence = table.around(row);
     EXPECT_TRUE(sequence.holds(row));
     EXPECT_EQ(sequence.position(row), positions[row]);
     EXPECT_EQ(sequence.k_begin, row < 2 ? 0 : 10);

@@ -1,0 +1,191 @@
+// The CPU's online softmax. Queries run across a vector's lanes, so k and v are read as they lie,
+// one broadcast element at a time, and the softmax needs no shuffles.
+#pragma once
+
+#include "attention/inputs.h"
+#include "attention/plan/tiles.h"
+#include "cpu/convert.h"
+#include "cpu/exp2.h"
+
+namespace skiptile::attention {
+inline namespace SKIPTILE_ISA {
+
+using cpu::Floats;
+using Ints = cpu::Vector<int32_t>;
+
+inline constexpr int kBlockKeys = 64;
+
+// Up to kBlockKeys rows of k and v, as fp32.
+class KeyBlock {
+ public:
+  void load(const Inputs& inputs, const Heads& k, const Heads& v, int batch, int head,
+            Interval tokens) {
+    const int64_t head_dim = inputs.shape.head_dim;
+    count = tokens.size();
+    for (int row = 0; row < count; ++row) {
+      cpu::read_floats(k.data, inputs.dtype, k.offset(batch, tokens.begin + row, head),
+                       k.channel_stride, head_dim, keys + row * head_dim);
+      cpu::read_floats(v.data, inputs.dtype, v.offset(batch, tokens.begin + row, head),
+                       v.channel_stride, head_dim, values + row * head_dim);
+    }
+    // Products take keys four at a time.
+    memset(keys + count * head_dim, 0, (round_up(count, 4) - count) * head_dim * sizeof(float));
+  }
+
+  bool values_are_finite(int head_dim) const {
+    uint32_t largest = 0;
+    for (int at = 0; at < count * head_dim; ++at) {
+      largest = greater(largest, bits_as<uint32_t>(values[at]) << 1);
+    }
+    return largest < bits_as<uint32_t>(kInfinity) << 1;
+  }
+
+  int count = 0;
+  alignas(64) float keys[kBlockKeys * kMaxHeadDim];
+  alignas(64) float values[kBlockKeys * kMaxHeadDim];
+};
+
+class QueryBlock {
+ public:
+  // With four broadcasts, as many sums as the registers hold.
+  static constexpr int kVectors = cpu::kIsa == Isa::kAvx512 ? 4 : 3;
+  static constexpr int kRows = kVectors * cpu::kLanes;
+
+  // token_of(row) is a row's place in q, or -1 if there is none.
+  template <class TokenOf>
+  void start(const Inputs& inputs, int batch, int head, const TokenOf& token_of) {
+    head_dim_ = inputs.shape.head_dim;
+    log2_scale_ = inputs.log2_scale;
+    for (int row = 0; row < kRows; ++row) {
+      float channels[kMaxHeadDim];
+      const int token = token_of(row);
+      if (token >= 0) {
+        cpu::read_floats(inputs.q.data, inputs.dtype, inputs.q.offset(batch, token, head),
+                         inputs.q.channel_stride, head_dim_, channels);
+      }
+      for (int channel = 0; channel < head_dim_; ++channel) {
+        queries_[channel].lanes[row] = token < 0         ? 0.0F
+                                       : inputs.negate_q ? -channels[channel]
+                                                         : channels[channel];
+        sums_[channel].lanes[row] = 0;
+      }
+      largest_.lanes[row] = -kInfinity;
+      total_.lanes[row] = 0;
+    }
+  }
+
+  // sees(key, part) is all ones in the lanes of vector `part` whose queries see that key. A weight
+  // of zero does not hide a value that is not finite, so that takes `skip_hidden`, which is slow.
+  template <class Sees>
+  void attend(const KeyBlock& block, const Sees& sees, bool skip_hidden = false) {
+    Column weights[kBlockKeys];
+    for (int64_t key = 0; key < block.count; key += 4) {
+      multiply(block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,
+               [&](int at, int part, Floats logits) { weights[key + at].set(part, logits); });
+    }
+    Floats shrink[kVectors];
+    for (int part = 0; part < kVectors; ++part) {
+      shrink[part] = soften(weights, block.count, part, sees);
+    }
+    if (skip_hidden) return add_seen_values(block, weights, shrink, sees);
+    for (int channel = 0; channel < head_dim_; channel += 4) {
+      multiply(block.values + channel, 1, head_dim_, weights, block.count,
+               [&](int at, int part, Floats products) {
+                 Column& sum = sums_[channel + at];
+                 sum.set(part, sum[part] * shrink[part] + products);
+               });
+    }
+  }
+
+  // Writes a row's output, and returns the log2 of its sum of exponentials.
+  float finish(int row, float* channels) const {
+    const float total = total_.lanes[row];
+    for (int channel = 0; channel < head_dim_; ++channel) {
+      channels[channel] = total == 0 ? 0.0F : sums_[channel].lanes[row] / total;
+    }
+    return largest_.lanes[row] * log2_scale_ + __builtin_log2f(total);
+  }
+
+ private:
+  // One number for each query.
+  struct alignas(cpu::kVectorBytes) Column {
+    float lanes[kRows];
+
+    SKIPTILE_HD Floats operator[](int64_t part) const {
+      return cpu::load<Floats>(lanes + part * cpu::kLanes);
+    }
+    SKIPTILE_HD void set(int64_t part, Floats value) {
+      cpu::store(lanes + part * cpu::kLanes, value);
+    }
+  };
+
+  // For four `at`, the sum over `step` of scalars[at * across + step * along] * columns[step].
+  template <class Keep>
+  SKIPTILE_HD static void multiply(const float* scalars, int64_t across, int64_t along,
+                                   const Column* columns, int steps, const Keep& keep) {
+    Floats sums[4][kVectors] = {};
+#pragma GCC unroll 2
+    for (int step = 0; step < steps; ++step, scalars += along) {
+#pragma GCC unroll 4
+      for (int at = 0; at < 4; ++at) {
+#pragma GCC unroll 4
+        for (int part = 0; part < kVectors; ++part) {
+          sums[at][part] += scalars[at * across] * columns[step][part];
+        }
+      }
+    }
+#pragma GCC unroll 4
+    for (int at = 0; at < 4; ++at) {
+#pragma GCC unroll 4
+      for (int part = 0; part < kVectors; ++part) keep(at, part, sums[at][part]);
+    }
+  }
+
+  template <class Sees>
+  void add_seen_values(const KeyBlock& block, const Column* weights, const Floats* shrink,
+                       const Sees& sees) {
+    for (int channel = 0; channel < head_dim_; ++channel) {
+      for (int part = 0; part < kVectors; ++part) {
+        Floats sum = sums_[channel][part] * shrink[part];
+        for (int key = 0; key < block.count; ++key) {
+          const float value = block.values[key * head_dim_ + channel];
+          sum += sees(key, part) ? value * weights[key][part] : Floats{};
+        }
+        sums_[channel].set(part, sum);
+      }
+    }
+  }
+
+  // Turns logits into weights, and returns the factor by which the earlier sums shrink.
+  template <class Sees>
+  SKIPTILE_HD Floats soften(Column* logits, int count, int part, const Sees& sees) {
+    const Floats before = largest_[part];
+    Floats largest = before;
+    for (int key = 0; key < count; ++key) {
+      const Floats logit = sees(key, part) ? logits[key][part] : cpu::broadcast<Floats>(-kInfinity);
+      logits[key].set(part, logit);
+      largest = logit > largest ? logit : largest;
+    }
+    const Floats origin = largest == -kInfinity ? Floats{} : largest;
+    Floats total{};
+    for (int key = 0; key < count; ++key) {
+      const Floats weight = cpu::exp2((logits[key][part] - origin) * log2_scale_);
+      logits[key].set(part, weight);
+      total += weight;
+    }
+    const Floats shrink = cpu::exp2((before - origin) * log2_scale_);
+    largest_.set(part, largest);
+    total_.set(part, total_[part] * shrink + total);
+    return shrink;
+  }
+
+  int head_dim_;
+  float log2_scale_;
+  Column largest_;
+  Column total_;
+  Column queries_[kMaxHeadDim];
+  Column sums_[kMaxHeadDim];
+};
+
+}  // namespace SKIPTILE_ISA
+}  // namespace skiptile::attention

@@ -1,0 +1,198 @@
+// The online softmax of 16 rows of logits, held by a warp in the accumulator layout of ptx/mma.cuh.
+#pragma once
+
+#include <cfloat>
+#include <climits>
+
+#include "attention/plan/tiles.h"
+#include "cuda/launch.cuh"
+#include "cuda/packet.cuh"
+
+namespace skiptile::attention {
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % gpu::kWarpSize; }
+
+// A thread holds two rows, `half` 0 and 1, and of each a pair of columns in every eight.
+__device__ __forceinline__ int row_of_half(int half) { return lane_index() / 4 + 8 * half; }
+__device__ __forceinline__ int first_column() { return lane_index() % 4 * 2; }
+__device__ constexpr int half_of(int value) { return value / 2 % 2; }
+__device__ constexpr int column_step(int value) { return value / 4 * 8 + value % 2; }
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A logit as an exponent of two. It is never fused into a subtraction: the rounding of a large
+// product must cancel against that of the maximum, or it alone would overflow the exponential.
+__device__ __forceinline__ float exponent_of(float logit, float log2_scale) {
+  return __fmul_rn(logit, log2_scale);
+}
+
+// `first_row` is the place of the warp's rows in the window's tile.
+template <int kCount>
+__device__ __forceinline__ void hide_outside(float (&logits)[kCount], const Window& window,
+                                             int first_row) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Interval seen = window.seen_by(first_row + row_of_half(half));
+    const Interval steps{seen.begin - first_column(), seen.end - first_column()};
+#pragma unroll
+    for (int value = 0; value < kCount; ++value) {
+      if (half_of(value) == half && !steps.holds(column_step(value))) logits[value] = -kInfinity;
+    }
+  }
+}
+
+// Hides, in each of a thread's two rows, the columns from `ends` on, counted from its first.
+template <int kCount>
+__device__ __forceinline__ void hide_from(float (&logits)[kCount], const int (&ends)[2]) {
+#pragma unroll
+  for (int value = 0; value < kCount; ++value) {
+    if (column_step(value) >= ends[half_of(value)]) logits[value] = -kInfinity;
+  }
+}
+
+// Rounds weights to the A operands of the product with V.
+template <DType kType, int kCount>
+__device__ __forceinline__ void pack_weights(const float (&weights)[kCount],
+                                             uint32_t (&packed)[kCount / 2]) {
+#pragma unroll
+  for (int pair = 0; pair < kCount / 2; ++pair) {
+    packed[pair] = gpu::pack_halves<kType>(weights[2 * pair], weights[2 * pair + 1]);
+  }
+}
+
+// A sum of powers of two: total * 2^origin.
+struct alignas(8) LogSum {
+  float origin;
+  float total;
+
+  // The origin is finite, so that a hidden logit gives 0 and not NaN.
+  __device__ static LogSum empty() { return {-FLT_MAX, 0}; }
+
+  template <int kCount, class Exponent>
+  __device__ __forceinline__ void add_all(Exponent exponent) {
+    float exponents[kCount];
+    float largest = origin;
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) largest = fmaxf(largest, exponents[at] = exponent(at));
+    total *= fast_exp2(origin - largest);
+    origin = largest;
+#pragma unroll
+    for (const float each : exponents) total += fast_exp2(each - largest);
+  }
+
+  __device__ float log2() const { return origin + __log2f(total); }
+};
+
+// Logits count from an origin that follows the running maximum lazily: it moves only when a weight
+// would pass 2^kHeadroom. So most tiles need no shuffles and no rescaling of the output.
+class OnlineSoftmax {
+ public:
+  // Turns logits into weights. If it returns true, rescale() is due before they are multiplied.
+  template <int kCount>
+  __device__ __forceinline__ bool weigh(float (&logits)[kCount], float log2_scale) {
+    const bool moved = __any_sync(gpu::kAllLanes, may_overflow(logits));
+    float offsets[2] = {exponent_of(origin_[0], log2_scale), exponent_of(origin_[1], log2_scale)};
+    if (moved) move_origin(logits, log2_scale, offsets);
+#pragma unroll
+    for (int value = 0; value < kCount; ++value) {
+      logits[value] = fast_exp2(fmaf(logits[value], log2_scale, -offsets[half_of(value)]));
+      total_[half_of(value)] += logits[value];
+    }
+    return moved;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void rescale(float (&sums)[kCount]) const {
+#pragma unroll
+    for (int value = 0; value < kCount; ++value) sums[value] *= shrink_[half_of(value)];
+  }
+
+  // Normalises the output, and gives each row's sum of exponentials.
+  template <int kCount>
+  __device__ __forceinline__ void finish(float (&sums)[kCount], float log2_scale,
+                                         LogSum (&rows)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float total = total_[half];
+      total += __shfl_xor_sync(gpu::kAllLanes, total, 1);
+      total += __shfl_xor_sync(gpu::kAllLanes, total, 2);
+      shrink_[half] = total == 0 ? 0.0F : __fdividef(1.0F, total);
+      rows[half] = {exponent_of(origin_[half], log2_scale), total};
+    }
+    rescale(sums);
+  }
+
+ private:
+  static constexpr float kHeadroom = 8;
+  // Past this, the rounding of an offset would show in the weights, and in the end overflow them.
+  static constexpr float kLargestOffset = 1024;
+
+  // Compares bits as integers, for which Hopper has a three-way maximum. That is exact for a limit
+  // that is not negative; any other is stored as INT_MIN, which every tile reaches.
+  template <int kCount>
+  __device__ __forceinline__ bool may_overflow(const float (&logits)[kCount]) const {
+    int largest[2] = {INT_MIN, INT_MIN};
+#pragma unroll
+    for (int value = 0; value < kCount; value += 2) {
+      int& row = largest[half_of(value)];
+      row = __vimax3_s32(row, __float_as_int(logits[value]), __float_as_int(logits[value + 1]));
+    }
+    return (largest[0] >= limit_[0]) | (largest[1] >= limit_[1]);
+  }
+
+  // A row whose offset is too large comes here with every tile, to have its origin subtracted
+  // before the scale is applied.
+  template <int kCount>
+  __device__ __forceinline__ void move_origin(float (&logits)[kCount], float log2_scale,
+                                              float (&offsets)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = -kInfinity;
+#pragma unroll
+      for (int value = 0; value < kCount; ++value) {
+        if (half_of(value) == half) largest = fmaxf(largest, logits[value]);
+      }
+      largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 1));
+      largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 2));
+      // Only for the row's own sake, so that its bits do not depend on its neighbours.
+      const bool due = __float_as_int(largest) >= limit_[half];
+      const float origin = due ? fmaxf(origin_[half], largest) : origin_[half];
+      const float offset = exponent_of(origin, log2_scale);
+      const bool far = fabsf(offset) > kLargestOffset;
+      shrink_[half] =
+          fast_exp2(far ? (origin_[half] - origin) * log2_scale : offsets[half] - offset);
+      total_[half] *= shrink_[half];
+      origin_[half] = origin;
+      offsets[half] = far ? 0.0F : offset;
+      const float limit = origin + __fdividef(kHeadroom, log2_scale);
+      limit_[half] = limit >= 0 && !far ? __float_as_int(limit) : INT_MIN;
+      if (!far) continue;
+#pragma unroll
+      for (int value = 0; value < kCount; ++value) {
+        // In place, or the compiler would keep a second copy of the logits.
+        if (half_of(value) == half)
+          asm volatile("sub.f32 %0, %0, %1;" : "+f"(logits[value]) : "f"(origin));
+      }
+    }
+  }
+
+  float origin_[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a hidden logit gives 0 and not NaN
+  int limit_[2] = {INT_MIN, INT_MIN};       // the logit at which the origin must move
+  float total_[2] = {};                     // of this thread's columns
+  float shrink_[2] = {};
+};
+
+// Sets `flag`, if there is one, where any of the sums is NaN or infinite.
+template <int kCount>
+__device__ __forceinline__ void flag_unless_finite(const float (&sums)[kCount], int* flag) {
+  if (flag == nullptr) return;
+  float probe = 0;
+#pragma unroll
+  for (const float sum : sums) probe = fmaf(sum, 0.0F, probe);
+  if (probe != 0) *flag = 1;
+}
+
+}  // namespace skiptile::attention

@@ -1,0 +1,95 @@
+// Attention over each query's own list of blocks.
+#pragma once
+
+#include "attention/plan/masks.h"
+#include "core/isa.h"
+#include "topk/problem.h"
+
+namespace skiptile::topk {
+
+// How a GPU divides the work. A warp holds 16 (token, head) pairs.
+struct AttendPlan {
+  static constexpr int kConsumerWarps = 11;
+  static constexpr int kMaxSplits = 64;
+
+  int padded_group = 0;
+  int tile_rows = 1;
+  int warps = 0;     // of a block, with its loader
+  int resident = 1;  // blocks that share a multiprocessor
+  int slots = 0;
+  int splits = 1;  // of each list; with more than one, partial outputs go through the workspace
+  int64_t partial_rows = 0;
+  size_t bytes = 0;
+
+  AttendPlan() = default;
+  AttendPlan(const Problem& problem, Device device);
+};
+
+// out and lse, where they are wanted.
+struct Outputs {
+  Heads out;
+  Heads lse;               // as [batch, tokens, heads, 1]
+  int* saw_nan = nullptr;  // if given, a GPU sets it when an output is not finite
+
+  SKIPTILE_HD void store_lse(int64_t offset, float log2_sum) const {
+    if (lse.data != nullptr) static_cast<float*>(lse.data)[offset] = log2_sum * engine::kLn2;
+  }
+};
+
+struct AttendParams : Problem, Outputs {
+  AttendPlan plan;
+  BlockLists lists;
+  int block_limit = 0;
+  FaultSite bad_block;
+  float* partials = nullptr;
+
+  SKIPTILE_HD bool is_entry(int64_t block) const { return block >= -1 && block < block_limit; }
+
+  // False, after reporting it, for an entry that is neither -1 nor a block.
+  SKIPTILE_HD bool accept(int64_t block, int kv_head, int row) const {
+    if (is_entry(block)) return true;
+    bad_block.report(block, kv_head, row, block_limit);
+    return false;
+  }
+};
+
+// What a packed call does first: it reports bad offsets, clears the rows that no sequence holds,
+// and lists the queries that take every block for the dense engine.
+struct PrepareParams : Problem, Outputs {
+  BlockLists chosen;
+  engine::Segment* segments = nullptr;
+
+  SKIPTILE_HD void write_segment(int index) const {
+    const Sequence sequence = sequences[index];
+    const int earlier_keys = sequence.k_length - sequence.q_length;
+    const int queries = clamped(first_position - earlier_keys, 0, sequence.q_length);
+    const auto k_begin = static_cast<int>(sequence.k_begin);
+    segments[index] = {{sequence.q_begin, sequence.q_begin + queries},
+                       {k_begin, k_begin + earlier_keys + queries}};
+  }
+
+  // A row is shared between `step` callers.
+  SKIPTILE_HD void clear_if_outside(int row, int first, int step) const {
+    if (sequences.around(row).holds(row)) return;
+    for (int head = 0; head < shape.heads && out.data != nullptr; ++head) {
+      for (int channel = first; channel < shape.head_dim; channel += step) {
+        store_float(out.data, dtype, out.offset(0, row, head) + channel * out.channel_stride, 0);
+      }
+      if (first == 0) store_lse(lse.offset(0, row, head), -kInfinity);
+    }
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      for (int at = first; at < chosen.count; at += step) chosen.set(kv_head, row, at, -1);
+    }
+  }
+};
+
+void run_cuda(const Context& context, const AttendParams& params);
+void run_cuda(const Context& context, const PrepareParams& params);
+// On a GPU, attends anew with each row whose output holds NaN. Without `saw_nan` it reads them all.
+void repair_rows(const Context& context, const AttendParams& params);
+template <Isa>
+void run_cpu(const AttendParams& params);
+template <Isa>
+void run_cpu(const PrepareParams& params);
+
+}  // namespace skiptile::topk

@@ -1,0 +1,409 @@
+// A block takes a few neighbouring tokens. One warp loads the union of their blocks into a ring,
+// each once. Every other warp holds 16 (token, head) pairs and multiplies only the pieces that its
+// tokens chose. Sixteen rows are too few for wgmma, so Hopper adds only TMA.
+#include "attention/forward/key_map.cuh"
+#include "attention/forward/warp_attention.cuh"
+#include "cuda/early_launch.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "topk/attend/block_lists.cuh"
+#include "topk/attend/merge.cuh"
+
+namespace skiptile::topk {
+namespace {
+
+using engine::lane_index;
+
+constexpr int kMaxThreads = (AttendPlan::kConsumerWarps + 1) * gpu::kWarpSize;
+constexpr int kMinStages = 3;
+constexpr int kMaxStages = 24;
+constexpr int64_t kEarlyBytes = 32 << 20;  // what L2 holds until it is wanted
+
+struct Loading {
+  CUtensorMap maps[2];  // of k and v
+  int box_rows;         // 0 without TMA
+  int early_boxes;      // of each list, prefetched
+  int stages;
+};
+
+struct alignas(8) PieceInfo {
+  uint32_t tokens;  // a bit for each that chose it; none ends the walk
+  int first_key;
+};
+
+struct alignas(1024) Header {
+  ptx::Barrier full[kMaxStages];
+  ptx::Barrier empty[kMaxStages];
+  PieceInfo pieces[kMaxStages];
+  int list_counts[gpu::kWarpSize];
+  // These are here to spare the consumers' registers.
+  QueryTile tile;
+  int kv_head;
+  int split;
+};
+
+template <int kColumns>
+struct Stage {
+  gpu::SwizzledTile<kPieceKeys, kColumns> operands[2];  // k and v
+};
+
+// The header, the ring and the lists follow each other.
+template <int kColumns>
+struct Block {
+  const AttendParams& params;
+  const Loading& loading;
+  Header& header;
+  const QueryTile& tile;
+  const int& kv_head;
+  const int& split;
+
+  __device__ Stage<kColumns>& stage(int index) const {
+    return reinterpret_cast<Stage<kColumns>*>(&header + 1)[index];
+  }
+  __device__ uint16_t* list(int token) const {
+    return reinterpret_cast<uint16_t*>(&stage(loading.stages)) +
+           token * list_pitch(params.lists.count);
+  }
+  __device__ bool answers(int token) const {
+    return token < tile.rows && params.is_sparse(tile.first_position + token);
+  }
+};
+
+#if __CUDA_ARCH__ >= 900
+// By one lane, in straight code: the loader has only a few hundred cycles for each piece.
+template <auto kLoadBox, int kColumns>
+__device__ __forceinline__ void copy_by_boxes(const Block<kColumns>& block, int stage, int row,
+                                              Paging::Slot slot) {
+  const int kv_head = block.kv_head;
+#pragma unroll
+  for (int operand = 0; operand < 2; ++operand) {
+    auto& tile = block.stage(stage).operands[operand];
+#pragma unroll
+    for (int panel = 0; panel < kColumns / tile.kPanelColumns; ++panel) {
+      kLoadBox(ptx::shared_address(&tile) + panel * tile.kPanelBytes + row * tile.kRowBytes,
+               block.loading.maps[operand], block.header.full[stage], panel * tile.kPanelColumns,
+               slot.token, kv_head, slot.page);
+    }
+  }
+}
+
+// A decode step's local blocks are known before its choice is, and memory is idle until then. The
+// splits of a list share the work.
+template <int kColumns>
+__device__ __forceinline__ void prefetch_local_keys(const AttendParams& params,
+                                                    const Loading& loading, const QueryTile& tile,
+                                                    int kv_head) {
+  const int splits = params.plan.splits;
+  const int whole_boxes = (tile.last_position() + 1) / loading.box_rows;
+  const int boxes = lesser(loading.early_boxes, whole_boxes);
+#pragma unroll 1
+  for (int back = threadIdx.x * splits + blockIdx.x % splits; back < boxes;
+       back += blockDim.x * splits) {
+    const Paging::Slot slot =
+        params.paging.slot(tile.sequence, (whole_boxes - 1 - back) * loading.box_rows);
+    for (int column = 0; column < kColumns && slot.page >= 0; column += 64) {
+      for (const CUtensorMap& map : loading.maps)
+        ptx::prefetch_box(map, column, slot.token, kv_head, slot.page);
+    }
+  }
+}
+#endif
+
+template <int kColumns>
+__device__ __forceinline__ void copy_by_rows(const Block<kColumns>& block, int stage,
+                                             int first_key) {
+  const AttendParams& params = block.params;
+  const QueryTile& tile = block.tile;
+  auto& operands = block.stage(stage).operands;
+  ptx::Barrier& full = block.header.full[stage];
+#pragma unroll 1
+  for (int operand = 0; operand < 2; ++operand) {
+    // Each lane looks up one row.
+    const Heads& tensor = operand == 0 ? params.k : params.v;
+    const int key = first_key + lane_index();
+    const RowPlace own = key <= tile.last_position()
+                             ? params.key_place(tensor, tile, key, block.kv_head)
+                             : RowPlace{};
+    const uint32_t existing = __ballot_sync(gpu::kAllLanes, own.exists);
+    engine::load_rows<gpu::kWarpSize, 16>(
+        operands[operand], tensor, params.shape.head_dim, false, lane_index(), [&](int row) {
+          return RowPlace{__shfl_sync(gpu::kAllLanes, own.offset, row), (existing >> row & 1) != 0};
+        });
+  }
+  full.hold_for_copies();
+  full.arrive_as_warp();
+}
+
+template <int kColumns>
+__device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
+  Header& header = block.header;
+  const int splits = block.params.plan.splits;
+  const int size = block.params.rules.block.value();
+  const int count = block.answers(lane_index()) ? header.list_counts[lane_index()] : 0;
+  ListMerger merger(block.list(lane_index()), count * block.split / splits,
+                    count * (block.split + 1) / splits);
+  ptx::RingPosition<> ring;
+  const QueryTile tile = block.tile;
+  const int key_end = tile.last_position() + 1;
+  int index;
+  for (uint32_t tokens; merger.next(index, tokens);) {
+    const int end = lesser((index + 1) * size, key_end);
+#pragma unroll 1
+    for (int key = index * size; key < end; key += kPieceKeys, ring.advance(block.loading.stages)) {
+      header.empty[ring.stage].wait(ring.parity ^ 1);
+#if __CUDA_ARCH__ >= 900
+      // What follows the tile's last key may be NaN, so a piece that reaches there goes row by row.
+      if (block.loading.box_rows != 0 && key + kPieceKeys <= key_end) {
+        if (ptx::elect_one()) {
+          header.pieces[ring.stage] = {tokens, key};
+          header.full[ring.stage].arrive_expecting(sizeof(Stage<kColumns>));
+          if (!block.params.paged)
+            copy_by_boxes<ptx::load_box>(block, ring.stage, 0,
+                                         {0, static_cast<int>(tile.k_begin) + key});
+#pragma unroll 1
+          for (int row = 0; block.params.paged && row < kPieceKeys; row += block.loading.box_rows) {
+            copy_by_boxes<ptx::stream_box>(block, ring.stage, row,
+                                           block.params.paging.slot(tile.sequence, key + row));
+          }
+        }
+        continue;
+      }
+#endif
+      if (lane_index() == 0) header.pieces[ring.stage] = {tokens, key};
+      copy_by_rows(block, ring.stage, key);
+    }
+  }
+  header.empty[ring.stage].wait(ring.parity ^ 1);
+  if (lane_index() == 0) header.pieces[ring.stage] = {};
+  header.full[ring.stage].arrive_as_warp();
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
+template <DType kType, int kColumns>
+class Consumer {
+ public:
+  __device__ __forceinline__ explicit Consumer(const Block<kColumns>& block)
+      : block_(block), params_(block.params) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int pair = threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
+      tokens_[half] = pair / params_.plan.padded_group;
+      read_queries(half);
+    }
+  }
+
+  __device__ __forceinline__ void run() {
+    Header& header = block_.header;
+    const uint32_t own_tokens =
+        __reduce_or_sync(gpu::kAllLanes, 1U << tokens_[0] | 1U << tokens_[1]);
+    const int first_position = block_.tile.first_position;
+    for (ptx::RingPosition<> ring;; ring.advance(block_.loading.stages)) {
+      header.full[ring.stage].wait(ring.parity);
+      const PieceInfo piece = header.pieces[ring.stage];
+      if (piece.tokens == 0) break;
+      if (piece.tokens & own_tokens) {
+        const auto& [k, v] = block_.stage(ring.stage).operands;
+        warp_.multiply_keys(k, [&](uint32_t* a, int, int step) {
+#pragma unroll
+          for (int part = 0; part < 4; ++part) a[part] = queries_[step][part];
+        });
+        if ((own_tokens & ~piece.tokens) != 0 || piece.first_key + kPieceKeys - 1 > first_position)
+          hide(piece);
+        warp_.multiply_values(v, params_.log2_scale);
+      }
+      header.empty[ring.stage].arrive_as_warp();
+    }
+    write_rows();
+  }
+
+ private:
+  // This row's head, or -1 if the row only pads.
+  __device__ __forceinline__ int head_of(int half) const {
+    const int pair = threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
+    const int member = pair - tokens_[half] * params_.plan.padded_group;
+    return block_.answers(tokens_[half]) && member < params_.group
+               ? block_.kv_head * params_.group + member
+               : -1;
+  }
+
+  __device__ __forceinline__ void read_queries(int half) {
+    const Heads& q = params_.q;
+    const int head = head_of(half);
+    const uint16_t* row = static_cast<const uint16_t*>(q.data) +
+                          params_.query_offset(q, block_.tile, tokens_[half], head) +
+                          engine::first_column() * q.channel_stride;
+    const int chunks = head < 0 ? 0 : params_.shape.head_dim / 8;
+    const auto read_all = [&](auto read) {
+#pragma unroll
+      for (int chunk = 0; chunk < kColumns / 8; ++chunk) {
+        queries_[chunk / 2][chunk % 2 * 2 + half] = chunk < chunks ? read(8 * chunk) : 0;
+      }
+    };
+    if (q.vector_rows && !params_.negate_q) {
+      return read_all([&](int column) { return *reinterpret_cast<const uint32_t*>(row + column); });
+    }
+    read_all([&](int column) {
+      const uint32_t pair =
+          row[column * q.channel_stride] | uint32_t{row[(column + 1) * q.channel_stride]} << 16;
+      return params_.negate_q ? pair ^ 0x80008000U : pair;
+    });
+  }
+
+  __device__ __forceinline__ void hide(PieceInfo piece) {
+    const int beyond = block_.tile.first_position + 1 - piece.first_key - engine::first_column();
+    const auto end = [&](int half) {
+      return piece.tokens >> tokens_[half] & 1 ? beyond + tokens_[half] : 0;
+    };
+    engine::hide_from(warp_.logits[0], {end(0), end(1)});
+  }
+
+  __device__ __forceinline__ void write_rows() {
+    engine::LogSum rows[2];
+    auto& sums = warp_.sums[0];
+    warp_.softmax[0].finish(sums, params_.log2_scale, rows);
+    engine::flag_unless_finite(sums, params_.saw_nan);
+    const int head_dim = params_.shape.head_dim;
+    const AttendPlan& plan = params_.plan;
+    const Heads& out = params_.out;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = head_of(half);
+      if (head < 0) continue;
+      const auto write_all = [&](auto write) {
+#pragma unroll
+        for (int value = 2 * half; value < kColumns / 2; value += 4) {
+          const int column = engine::column_step(value);
+          if (column < head_dim)
+            write(column + engine::first_column(), sums[value], sums[value + 1]);
+        }
+      };
+      if (plan.splits > 1) {
+        const int64_t row =
+            (int64_t{block_.tile.first_row + tokens_[half]} * params_.shape.heads + head) *
+                plan.splits +
+            block_.split;
+        if (engine::first_column() == 0) partial_sums(params_)[row] = rows[half];
+        write_all([&](int column, float low, float high) {
+          *reinterpret_cast<float2*>(params_.partials + row * head_dim + column) = {low, high};
+        });
+        continue;
+      }
+      if (engine::first_column() == 0) {
+        params_.store_lse(params_.query_offset(params_.lse, block_.tile, tokens_[half], head),
+                          rows[half].log2());
+      }
+      uint16_t* row = static_cast<uint16_t*>(out.data) +
+                      params_.query_offset(out, block_.tile, tokens_[half], head);
+      write_all([&](int column, float low, float high) {
+        const uint32_t pair = gpu::pack_halves<kType>(low, high);
+        if (out.vector_rows) {
+          *reinterpret_cast<uint32_t*>(row + column) = pair;
+        } else {
+          row[column * out.channel_stride] = pair;
+          row[(column + 1) * out.channel_stride] = pair >> 16;
+        }
+      });
+    }
+  }
+
+  const Block<kColumns>& block_;
+  const AttendParams& params_;
+  int tokens_[2];
+  uint32_t queries_[kColumns / 16][4];
+  engine::WarpAttention<kType, kColumns, 1, kPieceKeys> warp_;
+};
+
+// The grid counts (kv head, slot, split), so that one head's keys are in the L2 cache at a time.
+template <DType kType, int kColumns>
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    attend_blocks(const __grid_constant__ AttendParams params,
+                  const __grid_constant__ Loading loading) {
+  const AttendPlan& plan = params.plan;
+  const int item = blockIdx.x / plan.splits;
+  const QueryTile tile = params.tile(plan.slots - 1 - item % plan.slots, plan.tile_rows);
+  Header& header = gpu::shared_storage<Header>();
+  const Block<kColumns> block{params, loading, header, header.tile, header.kv_head, header.split};
+  const int kv_head = item / plan.slots;
+  gpu::let_next_kernel_start();
+  if (tile.rows == 0 || !params.is_sparse(tile.last_position()))
+    return gpu::await_previous_kernel();
+  // The shuffle tells the compiler that a warp agrees on it.
+  const int warp = __shfl_sync(gpu::kAllLanes, threadIdx.x / gpu::kWarpSize, 0);
+  const int consumers = ceil_div(tile.rows * plan.padded_group, 16);
+  if (threadIdx.x == 0) {
+    header.tile = tile;
+    header.kv_head = kv_head;
+    header.split = blockIdx.x % plan.splits;
+  }
+  if (threadIdx.x < loading.stages) {
+    block.header.full[threadIdx.x].init(1);
+    block.header.empty[threadIdx.x].init(consumers);
+#if __CUDA_ARCH__ >= 900
+    ptx::fence_for_async_reads();
+#endif
+  }
+#if __CUDA_ARCH__ >= 900
+  if (loading.early_boxes > 0) prefetch_local_keys<kColumns>(params, loading, tile, kv_head);
+#endif
+  gpu::await_previous_kernel();
+  for (int token = warp; token < tile.rows; token += plan.warps) {
+    if (!params.is_sparse(tile.first_position + token)) continue;
+    const int count = read_list(params, kv_head, tile.first_row + token,
+                                tile.first_position + token, block.list(token));
+    if (lane_index() == 0) block.header.list_counts[token] = count;
+  }
+  __syncthreads();
+  if (warp == plan.warps - 1) {
+    feed_ring(block);
+  } else if (warp < consumers) {
+    Consumer<kType, kColumns>(block).run();
+  }
+}
+
+// 0 where TMA cannot load the pieces. A box must not cross a page.
+int make_maps(const AttendParams& params, int columns, CUtensorMap (&maps)[2]) {
+  engine::Shape shape = params.shape;
+  if (params.paged) shape.batch = params.paging.pages;
+  const int rows = !params.paged || shape.keys % kPieceKeys == 0 ? kPieceKeys : 16;
+  const bool usable = shape.head_dim == columns && (!params.paged || shape.keys % rows == 0) &&
+                      engine::make_key_map(params.k, shape, rows, maps[0]) &&
+                      engine::make_key_map(params.v, shape, rows, maps[1]);
+  return usable ? rows : 0;
+}
+
+template <int kColumns>
+void launch_attention(const Context& context, const AttendParams& params) {
+  const AttendPlan& plan = params.plan;
+  Loading loading{};
+  if (gpu::use_hopper(context.device)) loading.box_rows = make_maps(params, kColumns, loading.maps);
+  const int64_t items = int64_t{plan.slots} * params.shape.kv_heads;
+  if (params.paged && loading.box_rows != 0) {
+    const int64_t keys = lesser<int64_t>(params.rules.local_blocks * params.rules.block.value(),
+                                         kEarlyBytes / items / (4 * kColumns));
+    loading.early_boxes = static_cast<int>(keys / loading.box_rows);
+  }
+  const int fixed_bytes =
+      sizeof(Header) + plan.tile_rows * list_pitch(params.lists.count) * sizeof(uint16_t);
+  const auto stages_among = [&](int blocks) {
+    // The driver keeps 1 KB for each block, and the device's limit counts the first.
+    const int bytes = (gpu::device_info(context.device).max_shared_bytes + 1024) / blocks - 1024;
+    return (bytes - fixed_bytes) / static_cast<int>(sizeof(Stage<kColumns>));
+  };
+  loading.stages =
+      lesser(greater(stages_among(plan.resident), kMinStages), lesser(stages_among(1), kMaxStages));
+  const gpu::LaunchShape shape{gpu::grid_size(items * plan.splits), plan.warps * gpu::kWarpSize,
+                               fixed_bytes + loading.stages * sizeof(Stage<kColumns>)};
+  with_half_type(params.dtype, [&](auto type) {
+    gpu::launch_chained(context, params.paged, attend_blocks<type.value, kColumns>, shape, params,
+                        loading);
+  });
+}
+
+}  // namespace
+
+void run_cuda(const Context& context, const AttendParams& params) {
+  (params.shape.head_dim <= 64 ? launch_attention<64> : launch_attention<128>)(context, params);
+  if (params.plan.splits > 1) launch_merge(context, params);
+}
+
+}  // namespace skiptile::topk

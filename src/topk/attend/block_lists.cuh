@@ -1,0 +1,97 @@
+// The block lists of a tile's tokens in shared memory: sorted, and then merged by one warp.
+#pragma once
+
+#include "attention/softmax/softmax.cuh"
+#include "topk/attend/attend.h"
+
+namespace skiptile::topk {
+
+inline constexpr int kNoBlock = 0xffff;
+
+// A power of two, for the sorting network.
+SKIPTILE_HD int list_capacity(int count) {
+  int capacity = gpu::kWarpSize;
+  while (capacity < count) capacity *= 2;
+  return capacity;
+}
+
+// With a word to spare, so that the same entry of each list has a bank of its own.
+SKIPTILE_HD int list_pitch(int count) { return list_capacity(count) + 2; }
+
+// A bitonic sort by one warp.
+__device__ __forceinline__ void sort_list(uint16_t* list, int capacity) {
+  for (int run = 2; run <= capacity; run *= 2) {
+    for (int distance = run / 2; distance > 0; distance /= 2) {
+      for (int at = engine::lane_index(); at < capacity; at += gpu::kWarpSize) {
+        if (at & distance) continue;
+        const uint16_t first = list[at];
+        const uint16_t second = list[at + distance];
+        if ((first > second) == ((at & run) == 0)) {
+          list[at] = second;
+          list[at + distance] = first;
+        }
+      }
+      __syncwarp();
+    }
+  }
+}
+
+// A warp reads one token's list, and returns how many of its entries count. They come first, in
+// order. None count if one is out of range.
+__device__ __forceinline__ int read_list(const AttendParams& params, int kv_head, int row,
+                                         int position, uint16_t* list) {
+  const int capacity = list_capacity(params.lists.count);
+  const int own = position < 0 ? -1 : params.rules.block.quotient(position);
+  int64_t bad = -1;
+  int count = 0;
+#pragma unroll 4
+  for (int at = engine::lane_index(); at < capacity; at += gpu::kWarpSize) {
+    const int64_t block =
+        at < params.lists.count ? params.lists.entries.index(kv_head, row, at) : -1;
+    if (!params.is_entry(block)) bad = block;
+    const bool counts = block >= 0 && block <= own;
+    list[at] = counts ? block : kNoBlock;
+    count += counts;
+  }
+  const bool good = params.accept(bad, kv_head, row);
+  __syncwarp();
+  bool sorted = true;
+  for (int at = engine::lane_index(); at + 1 < capacity; at += gpu::kWarpSize)
+    sorted &= list[at] <= list[at + 1];
+  if (!__all_sync(gpu::kAllLanes, sorted)) sort_list(list, capacity);
+  return __all_sync(gpu::kAllLanes, good) ? __reduce_add_sync(gpu::kAllLanes, count) : 0;
+}
+
+// Walks the union of the lists in rising order. Each lane follows a part of one token's list.
+class ListMerger {
+ public:
+  __device__ ListMerger(const uint16_t* list, int begin, int end)
+      : list_(list), at_(begin), end_(end) {
+    skip_repeats();
+  }
+
+  // Gives the next block, and the lanes whose lists hold it.
+  __device__ __forceinline__ bool next(int& block, uint32_t& lanes) {
+    block = __reduce_min_sync(gpu::kAllLanes, head_);
+    lanes = __ballot_sync(gpu::kAllLanes, head_ == block);
+    if (block == kNoBlock) return false;
+    if (head_ == block) {
+      ++at_;
+      skip_repeats();
+    }
+    return true;
+  }
+
+ private:
+  __device__ __forceinline__ void skip_repeats() {
+    while (at_ > 0 && at_ < end_ && list_[at_] == list_[at_ - 1]) ++at_;
+    head_ = at_ < end_ ? list_[at_] : kNoBlock;
+  }
+
+  const uint16_t* list_;
+  int at_;
+  int end_;
+  int head_;
+};
+
+}  // namespace skiptile::topk

@@ -1,0 +1,81 @@
+// Merges the partial outputs of split lists, in a fixed order. It ends a decode step, so all of its
+// loads go out at once.
+#include "cuda/early_launch.cuh"
+#include "topk/attend/merge.cuh"
+
+namespace skiptile::topk {
+namespace {
+
+constexpr int kThreadSplits = 16;
+constexpr int kMaxParts = AttendPlan::kMaxSplits / kThreadSplits;
+
+struct Partial {
+  float origin = -FLT_MAX;
+  float total = 0;
+  float sum = 0;
+
+  __device__ void add(Partial other) {
+    const float larger = fmaxf(origin, other.origin);
+    const float own = engine::fast_exp2(origin - larger);
+    const float theirs = engine::fast_exp2(other.origin - larger);
+    *this = {larger, total * own + other.total * theirs, sum * own + other.sum * theirs};
+  }
+};
+
+// The grid counts (slot, token, head). A block's x is the channel, and its y a part of the splits.
+__global__ void __launch_bounds__(kMaxHeadDim* kMaxParts, 1)
+    merge_splits(const __grid_constant__ AttendParams params) {
+  __shared__ float3 parts[kMaxParts][kMaxHeadDim];
+  const AttendPlan& plan = params.plan;
+  const int rows = lesser(plan.tile_rows, params.longest_q);
+  const int head = blockIdx.x % params.shape.heads;
+  const int token = blockIdx.x / params.shape.heads % rows;
+  const QueryTile tile = params.tile(blockIdx.x / params.shape.heads / rows, plan.tile_rows);
+  gpu::await_previous_kernel();
+  if (token >= tile.rows || !params.is_sparse(tile.first_position + token)) return;
+
+  const int head_dim = params.shape.head_dim;
+  const int64_t first = (int64_t{tile.first_row + token} * params.shape.heads + head) * plan.splits;
+  const engine::LogSum* sums = partial_sums(params) + first;
+  const float* outputs = params.partials + first * head_dim + threadIdx.x;
+  Partial splits[kThreadSplits];
+#pragma unroll
+  for (int at = 0; at < kThreadSplits; ++at) {
+    const int split = threadIdx.y * kThreadSplits + at;
+    if (split >= plan.splits) continue;
+    const engine::LogSum sum = sums[split];
+    splits[at] = {sum.origin, sum.total, outputs[split * head_dim]};
+  }
+  Partial merged;
+#pragma unroll
+  for (const Partial& split : splits) {
+    merged.add({split.origin, split.total, split.sum * split.total});  // it was normalised
+  }
+  parts[threadIdx.y][threadIdx.x] = {merged.origin, merged.total, merged.sum};
+  __syncthreads();
+  if (threadIdx.y != 0) return;
+  for (int part = 1; part < blockDim.y; ++part) {
+    const float3 other = parts[part][threadIdx.x];
+    merged.add({other.x, other.y, other.z});
+  }
+  const Heads& out = params.out;
+  store_float(out.data, params.dtype,
+              params.query_offset(out, tile, token, head) + threadIdx.x * out.channel_stride,
+              merged.total == 0 ? 0.0F : merged.sum / merged.total);
+  if (threadIdx.x != 0) return;
+  params.store_lse(params.query_offset(params.lse, tile, token, head),
+                   merged.origin + __log2f(merged.total));
+}
+
+}  // namespace
+
+void launch_merge(const Context& context, const AttendParams& params) {
+  const AttendPlan& plan = params.plan;
+  const int64_t rows =
+      int64_t{plan.slots} * lesser(plan.tile_rows, params.longest_q) * params.shape.heads;
+  if (rows == 0) return;
+  const dim3 block(params.shape.head_dim, ceil_div(plan.splits, kThreadSplits));
+  gpu::launch_chained(context, true, merge_splits, {gpu::grid_size(rows), block}, params);
+}
+
+}  // namespace skiptile::topk

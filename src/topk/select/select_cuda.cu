@@ -1,0 +1,237 @@
+// Scores compressed keys in two passes, with mma.sync: the first finds each head's log-sum-exp, and
+// the second sums the heads' probabilities.
+#include "attention/forward/warp_attention.cuh"
+#include "topk/select/score_passes.cuh"
+
+namespace skiptile::topk {
+namespace {
+
+constexpr int kWarps = SelectPlan::kWarps;
+constexpr int kThreads = kWarps * gpu::kWarpSize;
+constexpr int kWarpColumns = SelectPlan::kWarpColumns;
+constexpr int kTileKeys = SelectPlan::kTileKeys;
+constexpr int kStages = 4;
+constexpr int64_t kNoKey = INT64_MIN;
+
+__device__ __forceinline__ int first_pair() {
+  return threadIdx.x / gpu::kWarpSize * kWarpColumns + lane_index() % 4 * kSlots;
+}
+
+template <int kColumns>
+struct Storage {
+  gpu::SwizzledTile<kTileKeys, kColumns> ring[kStages];  // the queries pass through it first
+  float log2_sums[SelectPlan::kColumns];
+  int64_t key_offsets[SelectPlan::kMaxSplitKeys];
+  Place place;  // the first pass has no registers to spare for it
+};
+
+// The first pass. Each thread keeps an origin of its own for each slot, and moves it lazily.
+struct SumPass {
+  static constexpr bool kNeedsSums = false;
+  static constexpr float kHeadroom = 40;
+
+  float origins[kSlots];
+  float totals[kSlots] = {};
+  int seen_by_all;
+
+  __device__ SumPass(const SelectParams& params, const Place& place, const float*)
+      : seen_by_all(params.rules.windows_in(place.tile.first_position + 1)) {
+#pragma unroll
+    for (float& origin : origins) origin = -FLT_MAX;
+  }
+
+  __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
+                                       int first_key, Logits& logits) {
+    if (first_key + 16 > seen_by_all) hide_future(params, place, first_key, logits);
+#pragma unroll
+    for (float& logit : logits) logit = exponent_of(logit, params.log2_scale);
+    const auto larger = [&](int slot) {
+      return fmaxf(logits[value_of(slot, 0)], logits[value_of(slot, 1)]);
+    };
+    float highest = 0;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      highest = fmaxf(highest, larger(slot) - origins[slot]);
+    if (highest > kHeadroom) {
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if (!(larger(slot) - origins[slot] > kHeadroom)) continue;
+        totals[slot] *= fast_exp2(origins[slot] - larger(slot));
+        origins[slot] = larger(slot);
+      }
+    }
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      totals[slot] += fast_exp2(logits[value_of(slot, 0)] - origins[slot]) +
+                      fast_exp2(logits[value_of(slot, 1)] - origins[slot]);
+    }
+  }
+
+  __device__ __forceinline__ void finish(const Place& place) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      float origin = origins[slot];
+      for (int distance = 4; distance < gpu::kWarpSize; distance *= 2) {
+        origin = fmaxf(origin, __shfl_xor_sync(gpu::kAllLanes, origin, distance));
+      }
+      float total = totals[slot] * fast_exp2(origins[slot] - origin);
+      for (int distance = 4; distance < gpu::kWarpSize; distance *= 2) {
+        total += __shfl_xor_sync(gpu::kAllLanes, total, distance);
+      }
+      if (lane_index() < 4) {
+        place.partial_sums[place.split * SelectPlan::kColumns + first_pair() + slot] =
+            origin + __log2f(total);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void hide_future(const SelectParams& params, const Place& place,
+                                                     int first_key, Logits& logits) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const int token = (first_pair() + slot) >> params.plan.group_shift;
+      const int visible = params.rules.windows_in(place.tile.first_position + token + 1);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (first_key + engine::row_of_half(half) >= visible)
+          logits[value_of(slot, half)] = -kInfinity;
+      }
+    }
+  }
+};
+
+struct ScorePass : Shares {
+  static constexpr bool kNeedsSums = true;
+
+  __device__ ScorePass(const SelectParams&, const Place&, const float* log2_sums)
+      : Shares(log2_sums, topk::first_pair()) {}
+  __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
+                                       int first_key, const Logits& logits) const {
+    with_token_slots(params.plan,
+                     [&](auto heads) { store<heads.value>(params, place, first_key, logits); });
+  }
+  __device__ void finish(const Place&) const {}
+};
+
+// The grid counts (item of the chunk, split of the keys).
+template <DType kType, int kColumns, class Pass>
+__global__ void __launch_bounds__(kThreads, 2)
+    score_keys(const __grid_constant__ SelectParams params, const int first_item) {
+  using Tile = gpu::SwizzledTile<kTileKeys, kColumns>;
+  auto& shared = gpu::shared_storage<Storage<kColumns>>();
+  const int warp = threadIdx.x / gpu::kWarpSize;
+  const int lane = lane_index();
+  const Place place = Place::of(params, first_item, blockIdx.x);
+  const QueryTile& tile = place.tile;
+  const engine::Interval keys = place.keys(params, Pass::kNeedsSums);
+  const int begin = keys.begin;
+  const int end = keys.end;
+  if (begin >= end) return;
+  const int64_t first_compressed = params.first_compressed(tile.sequence, tile.k_length);
+  if (first_compressed < 0) return;
+
+  if (threadIdx.x == 0) shared.place = place;
+
+  const int tiles = ceil_div(end - begin, kTileKeys);
+  const auto start_tile = [&](int index) {
+    if (index < tiles) {
+      const int64_t* offsets = shared.key_offsets + index * kTileKeys;
+      engine::load_rows<kThreads, 8>(shared.ring[index % kStages], params.compressed,
+                                     params.shape.head_dim, false, threadIdx.x, [&](int row) {
+                                       const bool exists = offsets[row] != kNoKey;
+                                       return RowPlace{exists ? offsets[row] : 0, exists};
+                                     });
+    }
+    ptx::commit_copies();
+  };
+
+  static_assert(kWarps <= kStages);
+#pragma unroll 1
+  for (int part = 0; part < kWarps; ++part) {
+    engine::load_rows<kThreads, 1>(shared.ring[part], params.q, params.shape.head_dim,
+                                   params.negate_q, threadIdx.x, [&](int row) {
+                                     return place.query_row(
+                                         params, pair_in_column(part * kWarpColumns + row));
+                                   });
+  }
+  ptx::commit_copies();
+  // All the look-ups in the page table go out together, and none is left for the loop.
+#pragma unroll 4
+  for (int row = threadIdx.x; row < tiles * kTileKeys; row += kThreads) {
+    const RowPlace key = params.compressed_place(tile.sequence, first_compressed,
+                                                 lesser(begin + row, end - 1), place.kv_head);
+    shared.key_offsets[row] = key.exists && begin + row < end ? key.offset : kNoKey;
+  }
+  if (Pass::kNeedsSums) merge_sums(params, place, shared.log2_sums);
+  ptx::wait_for_copies<0>();
+  __syncthreads();
+  uint32_t queries[kColumns / 16][kWarpColumns / 4];
+  const uint32_t q_at = ptx::shared_address(&shared.ring[warp]) +
+                        Tile::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+#pragma unroll
+    for (int group = 0; group < kWarpColumns / 16; ++group) {
+      ptx::load_matrices(queries[step] + 4 * group,
+                         Tile::along(q_at, step) + 16 * group * Tile::kRowBytes);
+    }
+  }
+  Pass pass(params, place, shared.log2_sums);
+  __syncthreads();
+#pragma unroll 1
+  for (int index = 0; index < kStages - 1; ++index) start_tile(index);
+
+#pragma unroll 1
+  for (int index = 0; index < tiles; ++index) {
+    ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();
+    start_tile(index + kStages - 1);
+#pragma unroll 1
+    for (int row = 0; row < kTileKeys; row += 16) {
+      const uint32_t k_at = ptx::shared_address(&shared.ring[index % kStages]) +
+                            Tile::offset(row + lane % 16, lane / 16);
+      Logits logits = {};
+#pragma unroll
+      for (int step = 0; step < kColumns / 16; ++step) {
+        uint32_t parts[4];
+        ptx::load_matrices(parts, Tile::along(k_at, step));
+#pragma unroll
+        for (int group = 0; group < kWarpColumns / 8; ++group) {
+          ptx::mma<kType>(logits + 4 * group, parts, queries[step] + 2 * group);
+        }
+      }
+      pass.take(params, Pass::kNeedsSums ? place : shared.place, begin + index * kTileKeys + row,
+                logits);
+    }
+  }
+  pass.finish(shared.place);
+}
+
+template <int kColumns>
+void launch_passes(const Context& context, const SelectParams& params, int first_item, int items) {
+  const gpu::LaunchShape shape{gpu::grid_size(int64_t{items} * params.plan.splits), kThreads,
+                               sizeof(Storage<kColumns>)};
+  with_half_type(params.dtype, [&](auto type) {
+    gpu::launch(context, score_keys<type.value, kColumns, SumPass>, shape, params, first_item);
+    gpu::launch(context, score_keys<type.value, kColumns, ScorePass>, shape, params, first_item);
+  });
+}
+
+}  // namespace
+
+void run_cuda(const Context& context, const SelectParams& params) {
+  const int all_items = params.plan.slots * params.shape.kv_heads;
+  for (int first = 0; first < all_items;) {
+    const int items = lesser(params.plan.chunk_items, all_items - first);
+    if (params.plan.kept_pairs > 0) {
+      launch_few_query_passes(context, params, first, items);
+    } else if (params.plan.splits > 0 && !try_hopper_passes(context, params, first, items)) {
+      (params.shape.head_dim <= 64 ? launch_passes<64> : launch_passes<128>)(context, params, first,
+                                                                             items);
+    }
+    launch_choice(context, params, first, items);
+    first += items;
+  }
+}
+
+}  // namespace skiptile::topk
