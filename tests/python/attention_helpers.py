@@ -62,7 +62,7 @@ def logit_bound(q, k, scale):
     q_norm, k_norm = (
         np.linalg.norm(np.nan_to_num(x.astype(np.float64)), axis=-1).max(initial=0) for x in (q, k)
     )
-    return q_norm * k_norm * (q.shape[3] ** -0.5 if scale is None else abs(scale))
+    return q_norm * k_norm * (q.shape[-1] ** -0.5 if scale is None else abs(scale))
 
 
 def assert_attends(actual, exact_and_magnitude, largest_logit):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from attention_helpers import random_qkv
+from attention_problems import FORMS, on_device, random_problem
 
 from skiptile import reference
 from skiptile.video import Layout
@@ -23,6 +24,64 @@ def test_block_sparse_matches_pytorch():
             q, k, v, blocks, block_size=64, causal=True, rows=rows
         )
         np.testing.assert_allclose(result.out, expected[:, rows], atol=1e-12)
+
+
+@pytest.mark.parametrize("floating", [False, True], ids=["bool", "float"])
+def test_a_mask_a_window_and_a_scale_match_pytorch(floating):
+    q, k, _ = random_qkv(2, 7, 15, 6, 2, 8, "float64")
+    v = np.random.standard_normal((2, 15, 2, 5))
+    mask = np.random.random((6, 1, 15)) < 0.8
+    band = torch.ones(7, 15, dtype=torch.bool).tril(8 + 1).triu(8 - 3)
+    combined = torch.from_numpy(mask) & band
+    if floating:
+        mask = np.where(mask, np.random.standard_normal(mask.shape), -np.inf)
+        combined = torch.from_numpy(mask).where(band, -torch.inf)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(torch.from_numpy(x).transpose(1, 2) for x in (q, k, v)),
+        combined[None],
+        scale=-0.4,
+        enable_gqa=True,
+    )
+    result = reference.attention.dense(q, k, v, mask=mask, window=(3, 1), scale=-0.4)
+    np.testing.assert_allclose(result.out, expected.transpose(1, 2), atol=1e-12)
+
+
+def test_the_cap_comes_before_the_mask_and_spares_the_sink():
+    q, k = np.ones((1, 2, 1, 1)), np.reshape([1e3, -1e3], (1, 2, 1, 1))
+    v = np.reshape([10, 20], k.shape)
+    mask = [[0, np.log(12)], [-np.inf, -np.inf]]
+    out, lse = reference.attention.dense(q, k, v, mask=mask, softcap=np.log(2), sinks=[np.log(32)])
+    # The weights are 2, 12 / 2 and the sink's 32.
+    assert out.ravel().tolist() == pytest.approx([(2 * 10 + 6 * 20) / 40, 0])
+    assert np.exp(lse).ravel().tolist() == pytest.approx([40, 32])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_option_matches_float64_pytorch(form):
+    for _ in range(20):
+        problem = random_problem(form, ["float32"])
+        arrays = problem.arrays()
+        results = problem.exact(arrays), problem.exact_on_device(on_device(arrays, "cpu"))
+        for ours, theirs in zip(*results, strict=True):
+            assert not np.isnan(ours).any(), problem
+            np.testing.assert_allclose(ours, theirs, atol=1e-10, err_msg=repr(problem), strict=True)
+
+
+def test_merging_gives_the_result_over_all_keys():
+    q, k, v = random_qkv(2, 5, 12, 4, 2, 8, "float64")
+    mask = np.random.random((5, 12)) < [[0], [0.1], [0.3], [0.6], [1]]
+    whole = reference.attention.dense(q, k, v, mask=mask)
+    parts = [
+        reference.attention.dense(q, k[:, own], v[:, own], mask=mask[:, own])
+        for own in np.split(np.arange(12), [3, 3, 10])
+    ]
+    outs, lses = zip(*parts, strict=True)
+    packed = reference.attention.merge([x[1] for x in outs], [x[1] for x in lses])
+    for batched, alone, wanted in zip(
+        reference.attention.merge(outs, lses), packed, whole, strict=True
+    ):
+        np.testing.assert_allclose(batched, wanted, atol=1e-12)
+        np.testing.assert_allclose(alone, wanted[1], atol=1e-12)
 
 
 @pytest.mark.parametrize("text_first", [False, True])
