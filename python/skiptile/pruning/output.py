@@ -1,8 +1,4 @@
-"""Writes the checkpoint, whole or not at all.
-
-The safetensors package is not used here: it needs either the whole file in memory or a name to
-write to, and a named file stays behind when the process is killed.
-"""
+"""Writes the checkpoint, whole or not at all."""
 
 import contextlib
 import json
@@ -11,26 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import safetensors
 import torch
 
+from .._arrays import dtype_name
 from .._tools.errors import UsageError
 from ..sparse24._files import VERSION, VERSION_KEY
 from .progress import Track
-
-_DTYPE_NAMES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.complex64: "C64",
-}
 
 
 @contextlib.contextmanager
@@ -57,15 +40,19 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _header(tensors: dict[str, torch.Tensor]) -> bytes:
+    # safetensors cannot stream to an open file. Its `save_file` leaves a temporary one behind when
+    # the process is killed, and its `save` holds the whole checkpoint in memory twice more.
     entries: dict[str, object] = {"__metadata__": {"format": "pt", VERSION_KEY: str(VERSION)}}
     end = 0
     for name, tensor in tensors.items():
         begin, end = end, end + tensor.nbytes
-        entries[name] = {
-            "dtype": _DTYPE_NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [begin, end],
-        }
+        spec = safetensors.TensorSpec(
+            dtype=dtype_name(tensor.dtype),
+            shape=tensor.shape,
+            data_ptr=tensor.data_ptr(),
+            data_len=tensor.nbytes,
+        )
+        entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [begin, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

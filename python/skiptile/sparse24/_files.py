@@ -12,9 +12,6 @@ VERSION = 1
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-
 
 def _entry_file(path: Path) -> Path:
     """The one safetensors file, or the index of the shards."""
@@ -52,30 +49,6 @@ def read_index(path: Path) -> dict[str, list[str]]:
     return shards
 
 
-def _damage(path: Path) -> str:
-    """What is wrong with a file that safetensors refuses, since it does not name the tensor."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        text = file.read(min(length, _MAX_HEADER_BYTES))
-    try:
-        header = dict(json.loads(text))
-    except (ValueError, RecursionError, TypeError):
-        return "is not a safetensors file, or its header is truncated"
-    header.pop("__metadata__", None)
-    ends = {}
-    for name, entry in header.items():
-        match entry:
-            case {"dtype": str(), "shape": list(), "data_offsets": [int(), int(end)]}:
-                ends[name] = _LENGTH_BYTES + length + end
-            case _:
-                return f"tensor '{name}' has a damaged entry in the header"
-    if cut := [(end, name) for name, end in ends.items() if end > size]:
-        end, name = min(cut)
-        return f"tensor '{name}' is truncated: it ends at byte {end}, but the file has {size}"
-    return ""
-
-
 def _check_version(path: Path, metadata: dict[str, str]) -> None:
     version = metadata.get(VERSION_KEY, "1")  # a plain state dict has the first version's layout
     if version not in [str(known) for known in range(1, VERSION + 1)]:
@@ -96,7 +69,7 @@ def _read_file(path: Path, names: list[str] | None) -> Iterator[tuple[str, torch
                     raise ValueError(f"{path}: tensor '{name}' is missing, but the index lists it")
                 yield name, file.get_tensor(name)
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path}: {_damage(path) or f'is damaged: {error}'}") from None
+        raise ValueError(f"{path}: is truncated, or is not a safetensors file ({error})") from None
 
 
 def read_tensors(path: Path) -> Iterator[tuple[Path, str, torch.Tensor]]:

@@ -194,7 +194,8 @@ def test_bit_exact_sees_signed_zeros_and_shapes():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_tensor_files_are_widened_exactly(dtype, tmp_path):
     tensors = {"a": torch.randn(3, 5).to(dtype), "b": torch.randn(7).to(dtype)}
-    safetensors.torch.save_file(tensors, tmp_path / "file", {"note": "ignored"})
+    unused = {"c": torch.ones(3).to(torch.float8_e4m3fn)}
+    safetensors.torch.save_file(tensors | unused, tmp_path / "file", {"note": "ignored"})
     for name, values in tensor_file.read(tmp_path / "file", ["b", "a"]).items():
         np.testing.assert_array_equal(values, tensors[name].float().numpy(), strict=True)
 
@@ -224,21 +225,21 @@ def test_a_wrong_tensor_is_named(name, tensor, message, tensors_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
+    "damage",
     [
-        (lambda data: data[:-1], "tensor 'weight' is truncated"),
-        (lambda data: data[:40], "header is truncated"),
-        (lambda data: b"", "not a safetensors file"),
-        (lambda data: b"just some text in a file", "not a safetensors file"),
-        (lambda data: data.replace(b"[20,44]", b"[20,48]"), "tensor 'weight' has 1760 bytes"),
-        (lambda data: data.replace(b"[20,44]", b"[-2,44]"), "tensor 'weight' has a damaged entry"),
+        lambda data: data[:-1],
+        lambda data: data[:40],
+        lambda data: b"",
+        lambda data: b"just some text in a file",
+        lambda data: data.replace(b"[20,44]", b"[20,48]"),
+        lambda data: data.replace(b"[20,44]", b"[-2,44]"),
     ],
 )
-def test_a_damaged_file_is_named(damage, message, tensors_path, capsys):
+def test_a_damaged_file_is_named(damage, tensors_path, capsys):
     tensors_path.write_bytes(damage(tensors_path.read_bytes()))
     line = error_line(capsys, "demo", "--tensors", tensors_path)
     assert str(tensors_path) in line
-    assert message in line
+    assert "is truncated, or is not a safetensors file" in line
 
 
 def test_a_missing_file_is_named(tmp_path, capsys):

@@ -34,6 +34,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from skiptile import cli, sparse24
 from skiptile.cli.text_file import read_text
+from skiptile.pruning import output
 
 TOKENS = [(index * index // 3) % len(WORDS) for index in range(150)]
 OUT = Path("out.safetensors")
@@ -220,8 +221,8 @@ def test_a_name_is_fetched(monkeypatch, capsys, shards):
         (b"", "utf-16-be"),
     ],
 )
-def test_reads_text_in_any_encoding(mark, encoding, newline):
-    content = "a café\nin the 霧\n"
+@pytest.mark.parametrize("content", ["a café\nin the 霧\n", "霧の 港\n", "|---|---|\n|#$% ^&*|\n"])
+def test_reads_text_in_any_encoding(mark, encoding, newline, content):
     Path("text.txt").write_bytes(mark + content.replace("\n", newline).encode(encoding))
     assert read_text(Path("text.txt")) == content
 
@@ -303,7 +304,7 @@ def test_a_damaged_folder_is_refused(capsys):
     assert_refused(capsys, ["--eval", "text.txt"], "tokenizer")
     weights = Path("model/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-1])
-    assert_refused(capsys, [], str(weights), "'model.norm.weight' is truncated")
+    assert_refused(capsys, [], str(weights), "is truncated")
     weights.rename("model/pytorch_model.bin")
     assert_refused(capsys, [], "pickles")
     config = Path("model/config.json")
@@ -340,6 +341,14 @@ def test_a_failed_write_keeps_the_old_file(monkeypatch, has_unnamed_files, failu
     assert prune() == 0
     assert files().keys() == before.keys()
     assert_written(pruned_(model))
+
+
+def test_the_output_is_what_safetensors_reads():
+    dtypes = torch.bool, torch.uint8, torch.int64, torch.float8_e4m3fn, torch.half, torch.complex64
+    tensors = {str(dtype): torch.arange(15).view(3, 5).to(dtype) for dtype in dtypes}
+    tensors |= {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 3)}
+    output.write(OUT, tensors, lambda items, label: items)
+    assert_same_tensors(safetensors.torch.load_file(OUT), tensors)
 
 
 def test_a_killed_write_leaves_nothing():

@@ -233,15 +233,12 @@ def test_an_unknown_version_is_refused(original, tmp_path, version):
     assert_refused(tmp_path, "model.safetensors", f"version {version},", "upgrade")
 
 
-def test_a_truncated_file_names_the_first_tensor_that_it_lost(original, tmp_path):
+def test_a_truncated_file_is_refused(original, tmp_path):
     file = save(tmp_path, state_in("portable", original)) / "model.safetensors"
     data = file.read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    file.write_bytes(data[: start + json.loads(data[8:start])[f"{UP}.values"]["data_offsets"][0]])
-    assert_refused(file, file, f"'{UP}.values' is truncated")
-    for size in (0, 5, start - 20):
+    for size in (0, 5, 100, len(data) - 1):
         file.write_bytes(data[:size])
-        assert_refused(file, file, "header is truncated")
+        assert_refused(file, file, "is truncated")
 
 
 def test_a_damaged_set_of_shards_is_refused(original, tmp_path):
