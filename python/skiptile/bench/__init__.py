@@ -10,6 +10,8 @@ from .._tools.errors import UsageError
 from ..demo.inputs import Inputs
 from . import (
     attention,
+    attention_options,
+    attention_shapes,
     rope,
     rope_norm,
     sparse24,
@@ -28,6 +30,8 @@ _FAMILIES = (
     rope,
     rope_norm,
     attention,
+    attention_shapes,
+    attention_options,
     video,
     video_attention,
     topk,

@@ -77,6 +77,23 @@ def block_sparse(
     )
 
 
+def merge(device: str, tokens: int, heads: int, head_dim: int) -> Workload:
+    outs = _inputs(device, tokens, heads, head_dim)[:2]
+    lses = [data.random(1, heads, tokens, device=device, dtype=torch.float32) for _ in outs]
+
+    def eager() -> tuple[Tensor, Tensor]:
+        second_share = (lses[1] - lses[0]).sigmoid().mT.unsqueeze(-1).to(outs[0].dtype)
+        return outs[0].lerp(outs[1], second_share), lses[0].logaddexp(lses[1])
+
+    return Workload(
+        shape=data.shape_text(len(outs), *outs[0].shape),
+        output="allocated",
+        run=lambda: attention.merge(outs, lses),
+        baselines={"lerp": eager},
+        bytes_moved=3 * (outs[0].nbytes + lses[0].nbytes),
+    )
+
+
 def cases(device: str) -> Iterator[Case]:
     on_gpu = device == "cuda"
     tokens, channels = (32768, 2048) if on_gpu else (4096, 256)
@@ -104,3 +121,6 @@ def cases(device: str) -> Iterator[Case]:
             partial(block_sparse, device, tokens, channels // 128, 128, block_size=block_size),
             Method.ALTERNATING,
         )
+    yield Case(
+        "attention.merge", "two results", partial(merge, device, 32768, channels // 128, 128)
+    )

@@ -35,7 +35,7 @@ def sdpa(
 ) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(_BACK_ENDS[back_end]):
-        out = torch.nn.functional.scaled_dot_product_attention(
+        out: Tensor = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, visible, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )
     return out.transpose(1, 2)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 Call = Callable[[], object]
 
 OWN_DENSE = "skiptile dense"
+OWN_DENSE_RATE = "skiptile dense rate"  # its time for as many FLOPs as the case has
 FLASH_ATTENTION_4 = "FlashAttention-4"
 
 
@@ -45,6 +46,7 @@ class Workload:
     bytes_moved: int = 0  # the fewest that the result needs, read plus written
     flops: int = 0  # for work that arithmetic bounds
     calls: int = 1  # that `run` and each baseline make; every figure is for one of them
+    dense_flops: int = 0  # of the OWN_DENSE baseline, to compare rates where the work differs
 
 
 @dataclass(frozen=True)

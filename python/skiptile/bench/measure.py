@@ -8,7 +8,7 @@ import torch
 from .. import check
 from .._tools.errors import summarize
 from . import data
-from .case import Call, Case, Method, is_from_pytorch, matches
+from .case import OWN_DENSE, OWN_DENSE_RATE, Call, Case, Method, is_from_pytorch, matches
 from .timing import Timer
 
 
@@ -113,6 +113,8 @@ def _measure(case: Case, timer: Timer, skipped_baselines: Sequence[str]) -> Resu
         timings = {
             name: _attempt(timer.seconds, call, rival_method) for name, call in baselines.items()
         }
+    if workload.dense_flops and (dense := timings.get(OWN_DENSE, Timing()).seconds):
+        timings[OWN_DENSE_RATE] = Timing(dense * workload.flops / workload.dense_flops)
     faults = _attempt(check)  # a kernel that skipped bad values has not done the work
 
     def time_copy() -> float:

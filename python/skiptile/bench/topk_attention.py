@@ -125,7 +125,7 @@ class _History:
         """In the folded ones a group's heads stand in for queries, so each key is read once."""
         sequences, _, kv_heads, head_dim = self.k.shape
         folded = self.q.view(sequences, kv_heads, -1, head_dim).transpose(1, 2)
-        forms = {}
+        forms: dict[str, Call] = {}
         for form, q in (("enable_gqa", self.q), ("folded heads", folded)):
             rivals = baselines.fastest_dense(q, self.k, self.v)
             if q.is_cuda:

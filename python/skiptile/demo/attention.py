@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from .. import attention, reference
 from .arrays import Arrays, to_float64
-from .check import Check, Verdict, within_rounding
+from .check import Check, Verdict, first_failure, within_rounding
 from .inputs import Inputs
 
 _MAX_PAIRS = 8_000_000  # of a query and a key, in all heads; the reference sets the limit
 _MAX_HEAD_DIM = 256
+_PAGE_SIZE = 4
 
 
 def token_count(inputs: Inputs) -> int:
@@ -73,9 +74,53 @@ def _block_sparse(inputs: Inputs, arrays: Arrays, block_size: int, causal: bool)
     return x.judge(result, exact.out)
 
 
+def _varlen(inputs: Inputs, arrays: Arrays) -> Verdict:
+    tokens = token_count(inputs)
+    x = Operands(inputs, arrays, tokens)
+    offsets = np.array([0, 1, 1, tokens // 3, tokens], np.int32)
+    q, k, v = (each[0] for each in x.on_device)
+    on_device, longest, window = arrays.put(offsets), tokens - tokens // 3, (tokens // 4, 0)
+    result = attention.varlen(q, k, v, on_device, on_device, longest, longest, window=window)
+    exact = reference.attention.varlen(
+        x.q[0], x.k[0], x.v_and_magnitude[0], offsets, offsets, window=window
+    )
+    return x.judge(result, exact.out)
+
+
+def _paged(inputs: Inputs, arrays: Arrays) -> Verdict:
+    pages = token_count(inputs) // _PAGE_SIZE
+    x = Operands(inputs, arrays, pages * _PAGE_SIZE)
+    table = np.random.default_rng(0).permutation(pages).astype(np.int32)[None]
+    lengths = np.array([pages * _PAGE_SIZE - 1], np.int32)
+
+    def arguments(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+        k_pages, v_pages = (each.reshape(pages, _PAGE_SIZE, *each.shape[2:]) for each in (k, v))
+        return q[:, -3:], k_pages, v_pages
+
+    result = attention.paged(*arguments(*x.on_device), arrays.put(table), arrays.put(lengths))
+    exact = reference.attention.paged(*arguments(x.q, x.k, x.v_and_magnitude), table, lengths)
+    return x.judge(result, exact.out)
+
+
+def _merge(inputs: Inputs, arrays: Arrays) -> Verdict:
+    """Any two tensors of one shape can stand for partial results."""
+    x = Operands(inputs, arrays, token_count(inputs))
+    _, tokens, heads, _ = x.k.shape
+    lses = np.random.default_rng(0).standard_normal((2, 1, heads, tokens), np.float32)
+    out, lse = attention.merge(x.on_device[1:], [arrays.put(each, "float32") for each in lses])
+    exact = reference.attention.merge([x.k, x.v], list(lses))
+    return first_failure(
+        within_rounding(out, exact.out, terms=2, magnitude=np.abs(x.k) + np.abs(x.v)),
+        within_rounding(lse, exact.lse, terms=2, magnitude=1 + np.abs(lses).max(axis=0)),
+    )
+
+
 def checks(inputs: Inputs, arrays: Arrays) -> Iterator[Check]:
     dense, sparse = partial(_dense, inputs, arrays), partial(_block_sparse, inputs, arrays)
     yield Check("attention.dense", "causal", partial(dense, causal=True, padded=False))
     yield Check("attention.dense", "padded keys", partial(dense, causal=False, padded=True))
     yield Check("attention.block_sparse", "blocks of 128", partial(sparse, 128, causal=False))
     yield Check("attention.block_sparse", "blocks of 64, causal", partial(sparse, 64, causal=True))
+    yield Check("attention.varlen", "four sequences, a window", partial(_varlen, inputs, arrays))
+    yield Check("attention.paged", "shuffled pages", partial(_paged, inputs, arrays))
+    yield Check("attention.merge", "two results", partial(_merge, inputs, arrays))
