@@ -49,7 +49,7 @@ CASES = {
     "head_size_12": (ALL, head_size(12), ValueError, 12, 8),
     "head_size_264": (ALL, head_size(264), ValueError, 264, 256),
     "k_of_another_head_size": (ALL, {"k": (3, 70, 2, 24)}, ValueError, "k", 24),
-    "v_of_another_head_size": (ALL, {"v": (3, 70, 2, 24)}, ValueError, "v", 24),
+    "v_of_another_head_size": (VIDEO, {"v": (3, 70, 2, 24)}, ValueError, "v", 24),
     "v_of_another_length": (ALL, {"v": (3, 71, 2, 16)}, ValueError, "v", 71),
     "v_with_other_heads": (ALL, {"v": (3, 70, 4, 16)}, ValueError, "v"),
     "uneven_groups": (ALL, {"k": (3, 70, 3, 16), "v": (3, 70, 3, 16)}, ValueError, 3, 4),

@@ -131,13 +131,22 @@ def test_the_video_workspace_is_at_most_q_k_and_v(device, kv_heads, head_dim):
 
 
 @on_both_gpu_kernels
-def test_the_engine_needs_next_to_no_workspace(device):
-    q = torch.randn(1, 8192, 8, 128, dtype=torch.bfloat16, device=device)
-    out, blocks = torch.empty_like(q), torch.rand(1, 8, 128, 128, device=device) < 0.1
-    assert peak_bytes(lambda: attention.dense(q, q, q, out=out)) <= 1024
-    assert (
-        peak_bytes(lambda: attention.block_sparse(q, q, q, blocks, block_size=64, out=out)) <= 1024
-    )
+@pytest.mark.parametrize("tokens", [8192, 65536])
+def test_the_engine_needs_a_fixed_workspace_and_a_little_for_each_token(device, tokens):
+    """The fixed part holds the partial results of two waves of split work."""
+    q = torch.randn(1, tokens, 2, 128, dtype=torch.bfloat16, device=device)
+    out, pages = torch.empty_like(q), q.view(-1, 16, 2, 128)
+    blocks = torch.rand(1, 2, tokens // 64, tokens // 64, device=device) < 0.1
+    shown = torch.ones(1, 1, 1, tokens, dtype=torch.bool, device=device)
+    starts = torch.tensor([0, tokens], device=device)
+    table = torch.arange(len(pages), device=device)[None]
+    for call in (
+        lambda: attention.dense(q, q, q, mask=shown, out=out),
+        lambda: attention.block_sparse(q, q, q, blocks, block_size=64, out=out),
+        lambda: attention.varlen(q[0], q[0], q[0], starts, starts, tokens, tokens, out=out[0]),
+        lambda: attention.paged(q, pages, pages, table, starts[1:], out=out),
+    ):
+        assert peak_bytes(call) <= (48 << 20) + 16 * tokens
 
 
 def telling_rows(layout, half_width):
