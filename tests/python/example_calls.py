@@ -5,11 +5,12 @@ needs PyTorch.
 """
 
 import numpy as np
+from attention_example_calls import ATTENTION_EXAMPLES
 from example import Example, Inexact, integers
 from topk_example_calls import TOPK_EXAMPLES
 
 import skiptile
-from skiptile import attention, reference, rope, sparse24, topk, video
+from skiptile import reference, rope, sparse24, topk, video
 
 CACHE_ROWS = 9
 SECTIONS = [8, 12, 12]
@@ -152,17 +153,6 @@ def make_planted(size, dtype):
     return {"q": q, "k": k, "v": v, "text_lengths": integers(size, np.int32, 0, 5)}
 
 
-def attention_example(name, make, **options):
-    return Example(
-        name,
-        f"attention.{name}",
-        lambda size, dtype: {**make_qkv(size, dtype), **make(size)},
-        lambda **arguments: getattr(attention, name)(**arguments, **options),
-        lambda **arrays: getattr(reference.attention, name)(**arrays, **options).out.view(Inexact),
-        attends=True,
-    )
-
-
 def video_example(name, make):
     return Example(
         name,
@@ -303,14 +293,7 @@ EXAMPLES = [
         lambda **arguments: video.restore(layout=LAYOUT, **arguments),
         lambda **arrays: reference.video.restore(layout=LAYOUT, **arrays),
     ),
-    attention_example(
-        "dense", lambda size: {"key_lengths": integers(size, np.int32, 30, 71)}, causal=True
-    ),
-    attention_example(
-        "block_sparse",
-        lambda size: {"block_mask": integers((size, 4, 2, 2), np.bool_, 0, 3)},
-        block_size=64,
-    ),
+    *ATTENTION_EXAMPLES,
     Example(
         "profile",
         "video.profile",

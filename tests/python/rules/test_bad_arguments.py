@@ -66,6 +66,8 @@ def test_an_output_of_another_dtype_or_width(device, example):
 def test_a_wrong_rank(device, example, rank):
     arrays, _ = with_outputs(example, example.arrays())
     for name, array in arrays.items():
+        if (name, rank) == ("mask", 0):
+            continue  # it broadcasts
         changed = {name: to_torch(np.zeros((1,) * rank, array.dtype), device)}
         assert_refused(example, arrays, device, changed, ValueError, name)
 
