@@ -35,15 +35,16 @@ def sdpa(
 ) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(_BACK_ENDS[back_end]):
-        out: Tensor = torch.nn.functional.scaled_dot_product_attention(
+        out = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, visible, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )
     return out.transpose(1, 2)
 
 
 def _flash_attention_4(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    out: Tensor
-    out, _ = importlib.import_module("flash_attn.cute").flash_attn_func(q, k, v, causal=causal)
+    out: Tensor = importlib.import_module("flash_attn.cute").flash_attn_func(
+        q, k, v, causal=causal
+    )[0]
     return out
 
 
