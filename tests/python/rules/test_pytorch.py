@@ -205,6 +205,7 @@ def test_a_view_with_the_negative_bit_in_any_place(device, example):
 
 
 @every_example
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_is_refused(example):
     arguments = tensors(example.arrays(), "cpu")
