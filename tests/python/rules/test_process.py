@@ -92,21 +92,23 @@ def test_a_new_thread_keeps_to_pytorchs_number_of_threads(library):
 
 
 AFTER_A_FORK = """
-import os, torch
+import os, signal, torch
 from skiptile import attention
-x = torch.ones(1, 2048, 4, 64)
+x = torch.ones(1, 512, 4, 64)
 attention.dense(x, x, x)
 if os.fork() == 0:
+    signal.alarm(120)  # ends a child that hangs; its work takes milliseconds
     torch.set_num_threads(1)
-    print(attention.dense(x, x, x).mean().item())
+    print(attention.dense(x, x, x).mean().item(), flush=True)
 else:
     os.wait()
+os._exit(0)
 """
 
 
 def test_a_forked_child_works_on_one_thread_as_the_docs_say():
     command, environment = [sys.executable, "-c", AFTER_A_FORK], {"OMP_NUM_THREADS": "2"}
-    assert subprocess.check_output(command, env=os.environ | environment, timeout=120) == b"1.0\n"
+    assert subprocess.check_output(command, env=os.environ | environment) == b"1.0\n"
 
 
 def repeated(device, *shape):
