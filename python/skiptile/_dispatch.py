@@ -4,6 +4,7 @@ An operation writes into arguments that its caller allocated. So it needs no sha
 own under torch.compile, and a schema is all that defines it.
 """
 
+import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +45,10 @@ class _Signature:
         self.name, _, rest = schema.partition("(")
         arguments = [argument.split() for argument in rest.rpartition(") ->")[0].split(", ")]
         self.kinds = [kind for kind, _ in arguments]
-        self.names = [name for _, name in arguments]
+        self.names = [name.partition("=")[0] for _, name in arguments]
+        self.defaults = [
+            ast.literal_eval(name.partition("=")[2] or "None") for _, name in arguments
+        ]
         self.tensors = self._where("Tensor")
         self.written = self._where("!")
         self.lists = self._where("[]")
@@ -175,8 +179,12 @@ def _define_for_torch(signature: _Signature, schema: str) -> Callable[..., Any]:
                 arguments[index].copy_(resolved[index])
         return result
 
+    def run_with_defaults(*arguments: Any) -> Any:
+        """PyTorch leaves out the last arguments where they have their defaults."""
+        return run(*arguments, *signature.defaults[len(arguments) :])
+
     _torch_library.define(schema)
-    _torch_library.impl(signature.name, run, "CompositeExplicitAutograd")
+    _torch_library.impl(signature.name, run_with_defaults, "CompositeExplicitAutograd")
     fake = _fake_result if schema.endswith("-> ()") else _fake_size
     torch.library.register_fake(f"skiptile::{signature.name}", fake, lib=_torch_library)
     through_dispatcher = getattr(torch.ops.skiptile, signature.name).default

@@ -1,35 +1,78 @@
-"""Dense and block-sparse attention. See docs/attention.md.
+"""Exact attention. See docs/attention.md.
 
 q is [batch, tokens, heads, head_dim], with any strides. k and v may have other tokens and fewer
-heads. A query that sees no key gives zeros, and a log-sum-exp of -inf.
+heads, and v another head_dim. A query that sees no key gives zeros, and a log-sum-exp of -inf.
 """
 
-from typing import Literal, overload
+from collections.abc import Sequence
+from typing import Literal, TypeAlias, overload
 
 from . import _checks
-from ._arrays import AnyArray, Array, empty, shape_of
+from ._arrays import AnyArray, Array, dtype_name, empty, shape_of
 from ._dispatch import define
 
-__all__ = ["block_sparse", "dense"]
+__all__ = ["block_sparse", "dense", "merge", "paged", "varlen"]
 
+Window: TypeAlias = tuple[int | None, int | None]
+
+_QKV = "Tensor q, Tensor k, Tensor v"
 _RESULTS = "Tensor(a!) out, Tensor(b!)? lse, bool causal, float? scale"
+# With defaults, so that programs that were exported without these arguments still load.
+_RULES = "SymInt left=-1, SymInt right=-1, float? softcap=None, Tensor? sinks=None"
 _dense = define(
     "attention.dense",
-    f"attention_dense(Tensor q, Tensor k, Tensor v, Tensor? key_lengths, {_RESULTS}) -> ()",
+    f"attention_dense({_QKV}, Tensor? key_lengths, {_RESULTS}, {_RULES}, Tensor? mask=None) -> ()",
 )
 _block_sparse = define(
     "attention.block_sparse",
-    "attention_block_sparse(Tensor q, Tensor k, Tensor v, Tensor block_mask, "
-    f"{_RESULTS}, int block_size) -> ()",
+    f"attention_block_sparse({_QKV}, Tensor block_mask, {_RESULTS}, int block_size, {_RULES}, "
+    "Tensor? key_lengths=None) -> ()",
+)
+_varlen = define(
+    "attention.varlen",
+    f"attention_varlen({_QKV}, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, "
+    f"SymInt max_seqlen_k, {_RESULTS}, {_RULES}) -> ()",
+)
+_paged = define(
+    "attention.paged",
+    "attention_paged(Tensor q, Tensor k_pages, Tensor v_pages, Tensor page_table, Tensor lengths, "
+    f"Tensor? cu_seqlens_q, SymInt? max_seqlen_q, {_RESULTS}, {_RULES}) -> ()",
+)
+_merge = define(
+    "attention.merge",
+    "attention_merge(Tensor outs, Tensor lses, Tensor? more_outs, Tensor? more_lses, "
+    "Tensor(a!) out, Tensor(b!) lse) -> ()",
 )
 
 
+def _rules(
+    operation: str, window: Window | None, softcap: float | None
+) -> tuple[int, int, float | None]:
+    softcap = _checks.optional_real(operation, "softcap", softcap)
+    if window is None:
+        return -1, -1, softcap
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"{operation}: window is {window!r}, but must be a pair (left, right)")
+    left, right = (
+        -1 if side is None else _checks.integer(operation, "a side of window", side, -1)
+        for side in window
+    )
+    return left, right, softcap
+
+
+def _empty_lse(like: Array, shape: Sequence[int]) -> Array:
+    return empty(like, (*shape[:-3], shape[-2], shape[-3]), "float32")
+
+
 def _results(
-    operation: str, q: Array, out: Array | None, return_lse: bool
+    operation: str, q: Array, v: AnyArray, out: Array | None, return_lse: bool, rank: int = 4
 ) -> tuple[Array, Array | None]:
-    batch, tokens, heads, _ = shape = shape_of(operation, "q", q, 4)
-    lse = empty(q, (batch, heads, tokens), "float32") if return_lse else None
-    return empty(q, shape) if out is None else out, lse
+    shape = shape_of(operation, "q", q, rank)
+    if out is None:
+        paged = operation == "attention.paged"
+        values = shape_of(operation, "v_pages" if paged else "v", v, 4 if paged else rank)
+        out = empty(q, shape if values[-1] == shape[-1] else (*shape[:-1], values[-1]))
+    return out, _empty_lse(q, shape) if return_lse else None
 
 
 @overload
@@ -40,6 +83,10 @@ def dense(
     *,
     causal: bool = ...,
     key_lengths: AnyArray | None = ...,
+    mask: AnyArray | None = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
     scale: float | None = ...,
     return_lse: Literal[False] = ...,
     out: Array | None = ...,
@@ -52,6 +99,10 @@ def dense(
     *,
     causal: bool = ...,
     key_lengths: AnyArray | None = ...,
+    mask: AnyArray | None = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
     scale: float | None = ...,
     return_lse: Literal[True],
     out: Array | None = ...,
@@ -63,18 +114,167 @@ def dense(
     *,
     causal: bool = False,
     key_lengths: AnyArray | None = None,
+    mask: AnyArray | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: AnyArray | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
     """Attention over the first `key_lengths[b]` keys; by default, over all of them.
 
-    With `causal`, the last query sees up to the last real key. `scale` defaults to
-    1 / sqrt(head_dim). `return_lse` also returns the log-sum-exp, fp32 [batch, heads, tokens].
+    The last query stands at the last real key. With `causal` a query sees no later key, and with
+    `window=(left, right)` only that many on each side. `mask` broadcasts to [batch, heads, queries,
+    keys]: a boolean one shows keys, and a floating one is added to the logits. `softcap=c` makes a
+    logit c * tanh(logit / c). `sinks` is [heads]: one more logit in each row, whose value is zero.
+    `scale` defaults to 1 / sqrt(head_dim). `return_lse` also returns the log-sum-exp, fp32 [batch,
+    heads, tokens].
     """
-    scale = _checks.optional_real("attention.dense", "scale", scale)
-    out, lse = _results("attention.dense", q, out, return_lse)
-    _dense(q, k, v, key_lengths, out, lse, causal, scale)
+    operation = "attention.dense"
+    scale = _checks.optional_real(operation, "scale", scale)
+    rules = _rules(operation, window, softcap)
+    out, lse = _results(operation, q, v, out, return_lse)
+    _dense(q, k, v, key_lengths, out, lse, causal, scale, *rules, sinks, mask)
+    return out if lse is None else (out, lse)
+
+
+@overload
+def varlen(
+    q: Array,
+    k: AnyArray,
+    v: AnyArray,
+    cu_seqlens_q: AnyArray,
+    cu_seqlens_k: AnyArray,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[False] = ...,
+    out: Array | None = ...,
+) -> Array: ...
+@overload
+def varlen(
+    q: Array,
+    k: AnyArray,
+    v: AnyArray,
+    cu_seqlens_q: AnyArray,
+    cu_seqlens_k: AnyArray,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[True],
+    out: Array | None = ...,
+) -> tuple[Array, Array]: ...
+def varlen(
+    q: Array,
+    k: AnyArray,
+    v: AnyArray,
+    cu_seqlens_q: AnyArray,
+    cu_seqlens_k: AnyArray,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: AnyArray | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+) -> Array | tuple[Array, Array]:
+    """Attention within each sequence of a packed batch, [total tokens, heads, head_dim].
+
+    The offsets are [sequences + 1], and the two integers bound the lengths. The log-sum-exp is
+    [heads, total queries]. The other arguments are those of `dense`.
+    """
+    operation = "attention.varlen"
+    scale = _checks.optional_real(operation, "scale", scale)
+    rules = _rules(operation, window, softcap)
+    most_queries = _checks.integer(operation, "max_seqlen_q", max_seqlen_q, 0)
+    most_keys = _checks.integer(operation, "max_seqlen_k", max_seqlen_k, 0)
+    out, lse = _results(operation, q, v, out, return_lse, 3)
+    sequences = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
+    _varlen(q, k, v, *sequences, out, lse, causal, scale, *rules, sinks)
+    return out if lse is None else (out, lse)
+
+
+@overload
+def paged(
+    q: Array,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    page_table: AnyArray,
+    lengths: AnyArray,
+    *,
+    cu_seqlens_q: AnyArray | None = ...,
+    max_seqlen_q: int | None = ...,
+    causal: bool = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[False] = ...,
+    out: Array | None = ...,
+) -> Array: ...
+@overload
+def paged(
+    q: Array,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    page_table: AnyArray,
+    lengths: AnyArray,
+    *,
+    cu_seqlens_q: AnyArray | None = ...,
+    max_seqlen_q: int | None = ...,
+    causal: bool = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[True],
+    out: Array | None = ...,
+) -> tuple[Array, Array]: ...
+def paged(
+    q: Array,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    page_table: AnyArray,
+    lengths: AnyArray,
+    *,
+    cu_seqlens_q: AnyArray | None = None,
+    max_seqlen_q: int | None = None,
+    causal: bool = True,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: AnyArray | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+) -> Array | tuple[Array, Array]:
+    """Attention over a paged cache, [pages, page_size, kv_heads, head_dim].
+
+    `page_table` is [batch, width]. `lengths` counts each sequence's keys, the new tokens' included;
+    0 marks a padding slot. q holds the new tokens: batched, or with `cu_seqlens_q` packed as in
+    `varlen`. The other arguments are those of `dense`.
+    """
+    operation = "attention.paged"
+    scale = _checks.optional_real(operation, "scale", scale)
+    rules = _rules(operation, window, softcap)
+    if max_seqlen_q is not None:
+        max_seqlen_q = _checks.integer(operation, "max_seqlen_q", max_seqlen_q, 0)
+    out, lse = _results(operation, q, v_pages, out, return_lse, 4 if cu_seqlens_q is None else 3)
+    sequences = page_table, lengths, cu_seqlens_q, max_seqlen_q
+    _paged(q, k_pages, v_pages, *sequences, out, lse, causal, scale, *rules, sinks)
     return out if lse is None else (out, lse)
 
 
@@ -87,6 +287,10 @@ def block_sparse(
     *,
     block_size: int = ...,
     causal: bool = ...,
+    key_lengths: AnyArray | None = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
     scale: float | None = ...,
     return_lse: Literal[False] = ...,
     out: Array | None = ...,
@@ -100,6 +304,10 @@ def block_sparse(
     *,
     block_size: int = ...,
     causal: bool = ...,
+    key_lengths: AnyArray | None = ...,
+    window: Window | None = ...,
+    softcap: float | None = ...,
+    sinks: AnyArray | None = ...,
     scale: float | None = ...,
     return_lse: Literal[True],
     out: Array | None = ...,
@@ -112,6 +320,10 @@ def block_sparse(
     *,
     block_size: int = 128,
     causal: bool = False,
+    key_lengths: AnyArray | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: AnyArray | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     out: Array | None = None,
@@ -121,7 +333,48 @@ def block_sparse(
     `block_mask` is boolean, [batch or 1, heads or 1, query blocks, key blocks], on q's device. The
     other arguments are those of `dense`.
     """
-    scale = _checks.optional_real("attention.block_sparse", "scale", scale)
-    out, lse = _results("attention.block_sparse", q, out, return_lse)
-    _block_sparse(q, k, v, block_mask, out, lse, causal, scale, block_size)
+    operation = "attention.block_sparse"
+    scale = _checks.optional_real(operation, "scale", scale)
+    rules = _rules(operation, window, softcap)
+    out, lse = _results(operation, q, v, out, return_lse)
+    _block_sparse(
+        q, k, v, block_mask, out, lse, causal, scale, block_size, *rules, sinks, key_lengths
+    )
     return out if lse is None else (out, lse)
+
+
+def merge(
+    outs: Sequence[Array], lses: Sequence[AnyArray], *, out: Array | None = None
+) -> tuple[Array, Array]:
+    """From results over disjoint keys, the output and log-sum-exp over their union.
+
+    They are batched or packed. Give `sinks` to one of the calls only, or they count twice.
+    """
+    operation = "attention.merge"
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, (tuple, list)):
+            raise TypeError(f"{operation}: {name} is a {type(parts).__name__}, but must be a list")
+    if not outs or len(outs) != len(lses):
+        raise ValueError(
+            f"{operation}: outs has {len(outs)} results and lses has {len(lses)}, "
+            "but they need the same number, of at least 1"
+        )
+    first = outs[0]
+    shape = shape_of(operation, "outs", first, 3, 4)
+    for each_lse in lses:
+        shape_of(operation, "lses", each_lse, len(shape) - 1)
+    for name, part in [*(("outs", each) for each in outs), ("out", first if out is None else out)]:
+        shape_of(operation, name, part, len(shape))
+        if dtype_name(part.dtype) != dtype_name(first.dtype):
+            raise TypeError(
+                f"{operation}: {name} has dtype {part.dtype}, but the first of outs has {first.dtype}"
+            )
+    so_far: tuple[AnyArray, AnyArray] = first, lses[0]
+    for more in zip(outs[1:-1], lses[1:-1], strict=True):
+        wide = empty(first, shape, "float32"), _empty_lse(first, shape)  # rounded once, at the end
+        _merge(*so_far, *more, *wide)
+        so_far = wide
+    last = (outs[-1], lses[-1]) if len(outs) > 1 else (None, None)
+    result = empty(first, shape) if out is None else out, _empty_lse(first, shape)
+    _merge(*so_far, *last, *result)
+    return result

@@ -2,82 +2,125 @@
 
 #include <algorithm>
 
-#include "attention/forward/forward.h"
-#include "core/backend.h"
+#include "attention/call.h"
 
 namespace skiptile::attention {
 namespace {
 
-// About half of an H100's L2 cache.
-constexpr int64_t kCachedKeyBytes = 24 << 20;
+void check_batched(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v) {
+  check_queries(check, q);
+  check.tensor({"k", k}, 4);
+  check.shaped({"k", k}, {q.size(0), k.size(1), k.size(2), q.size(3)});
+  check_keys(check, q, {"k", k}, {"v", v}, 4);
+}
 
-class Call {
- public:
-  Call(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
-       std::optional<float> scale, bool causal)
-      : check_(check), q_(q), k_(k), v_(v), params_{check_inputs(check, q, k, v, scale)} {
-    mask().causal = causal;
-    mask().key_lengths.limit = shape().keys;
-    if (!causal || shape().empty()) return;
-    const int64_t head_bytes = int64_t{2} * shape().keys * shape().head_dim * size_of(q.dtype);
-    const int64_t kv_heads = std::max<int64_t>(kCachedKeyBytes / (head_bytes + 1), 1);
-    mask().heads_together = static_cast<int>(
-        std::min<int64_t>(kv_heads * (shape().heads / shape().kv_heads), shape().all_heads()));
-  }
+void set_key_lengths(const Checker& check, Call& call, Argument lengths) {
+  call.sequences().key_lengths =
+      check_lengths(check, lengths, call.shape().batch, call.shape().keys,
+                    "key_lengths[{}] is {}, but k has {} tokens");
+}
 
-  const Shape& shape() const { return params_.shape; }
-  DenseMask& mask() { return params_.mask.dense; }
+SequenceMask packed_sequences(const Checker& check, const Tensor& q, const SequenceTable& table,
+                              int longest_keys) {
+  check.in_range("sequences times heads", table.count() * q.size(1), 0, 1 << 28);
+  return {table.count(), static_cast<int>(lesser<int64_t>(table.longest_q(), q.size(0))),
+          longest_keys, true, true};
+}
 
-  // `mask_tensor` is the one input besides q, k and v.
-  void run_into(const Tensor& out, const std::optional<Tensor>& lse, Workspace workspace,
-                Argument mask_tensor) {
-    check_.shaped({"out", out}, shape_of(q_));
-    check_.same_dtype({"out", out}, {"q", q_});
-    check_.shaped({"lse", lse}, {shape().batch, shape().heads, shape().queries});
-    check_.dtype({"lse", lse}, kFloat32Only);
-    const Tensor scratch = check_.workspace(workspace, workspace_bytes(q_, k_));
-    check_.disjoint({{"out", out}, {"lse", lse}, {"workspace", scratch}},
-                    {{"q", q_}, {"k", k_}, {"v", v_}, mask_tensor});
-    if (shape().empty()) return;
+void set_extent(Call& call, const SequenceMask& extent) {
+  const Interval reach = call.sequences().reach;
+  call.sequences() = extent;
+  call.sequences().reach = reach;
+  call.engine().finds_segments = true;
+}
 
-    params_.out = Heads(out);
-    if (lse) {
-      params_.lse = static_cast<float*>(lse->data);
-      std::copy_n(lse->strides.begin(), 3, params_.lse_strides);
+void check_packed_queries(const Checker& check, const Tensor& q) {
+  check.tensor({"q", q}, 3);
+  check_queries(check, batched(q));
+}
+
+SequenceTable varlen_table(const Checker& check, const Tensor& q, const Tensor& k,
+                           const Sequences& sequences) {
+  const auto& [cu_q, cu_k, max_q, max_k] = sequences;
+  return {check, {cu_q, cu_k, max_q, max_k}, q.size(0), k.size(0), ExtraQueries::kAllowed};
+}
+
+SequenceMask varlen_extent(const Checker& check, const Tensor& q, const Tensor& k,
+                           const SequenceTable& table) {
+  return packed_sequences(check, q, table,
+                          static_cast<int>(lesser<int64_t>(table.longest_k(), k.size(0))));
+}
+
+// The queries and the size of a paged call.
+struct PagedBatch {
+  SequenceTable table;
+  SequenceMask extent;
+
+  PagedBatch(const Checker& check, const Tensor& q, const Tensor& k_pages, const Tensor& page_table,
+             const PagedOptions& options) {
+    const std::optional<Tensor>& cu_q = options.cu_seqlens_q;
+    cu_q ? check_packed_queries(check, q) : check_queries(check, q);
+    check.require(cu_q || !options.max_seqlen_q,
+                  "max_seqlen_q is given, so cu_seqlens_q is needed");
+    check.tensor({"k_pages", k_pages}, 4);
+    check.in_range("the page size of k_pages", k_pages.size(1), 1, kMaxTokens);
+    check.tensor({"page_table", page_table}, 2);
+    check.in_range("the width of page_table", page_table.size(1), 0);
+    const int64_t capacity = page_table.size(1) * k_pages.size(1);
+    check.in_range("the number of tokens that page_table covers", capacity, 0, kMaxTokens);
+    if (cu_q) {
+      table = {check,
+               {.cu_seqlens_q = cu_q, .max_seqlen_q = options.max_seqlen_q},
+               q.size(0),
+               q.size(0)};
+      extent = packed_sequences(check, q, table, static_cast<int>(capacity));
+    } else {
+      extent = {static_cast<int>(q.size(0)), static_cast<int>(q.size(1)),
+                static_cast<int>(capacity)};
     }
-    params_.next_work = static_cast<int*>(workspace.data);
-    run(check_.context(), params_);
+    check.shaped({"page_table", page_table}, {extent.count, page_table.size(1)});
   }
-
- private:
-  const Checker& check_;
-  const Tensor& q_;
-  const Tensor& k_;
-  const Tensor& v_;
-  EngineParams params_;
 };
+
+// For sizing a workspace, which does not depend on v.
+Shape shape_without_values(const Checker& check, const Tensor& q, const Tensor& k) {
+  return bind_inputs(check, batched(q), batched(k), batched(k), std::nullopt).shape;
+}
 
 }  // namespace
 
-size_t workspace_bytes(const Tensor& q, const Tensor& /*k*/) {
-  return q.device.is_cuda() ? kEngineBytes : 0;
+size_t workspace_bytes(const Tensor& q, const Tensor& k) {
+  // The call itself says what is wrong with tensors that it refuses.
+  const auto fits = [](const Tensor& tensor) {
+    return tensor.rank == 4 && tensor.size(3) > 0 && tensor.size(3) <= kMaxHeadDim &&
+           std::ranges::all_of(shape_of(tensor),
+                               [](int64_t size) { return size >= 0 && size <= kMaxTokens; });
+  };
+  if (!fits(q) || !fits(k) || q.size(0) * q.size(2) > (1 << 30) / (q.size(1) / 64 + 2)) {
+    return kEngineBytes;
+  }
+  const Context context{q.device};
+  const Shape shape = shape_without_values({"attention.dense", context}, q, k);
+  return WorkspacePlan(q.device, shape, {shape.batch, shape.queries, shape.keys}, false).bytes;
 }
 
 void dense(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
            const Tensor& out, Workspace workspace, const DenseOptions& options) {
   const Checker check("attention.dense", context);
-  Call call(check, q, k, v, options.scale, options.causal);
+  check_batched(check, q, k, v);
+  Call call(check, q, k, v, options);
   const Argument lengths("key_lengths", options.key_lengths);
-  call.mask().key_lengths = check_lengths(check, lengths, call.shape().batch, call.shape().keys,
-                                          "key_lengths[{}] is {}, but k has {} tokens");
-  call.run_into(out, options.lse, workspace, lengths);
+  set_key_lengths(check, call, lengths);
+  if (options.mask) call.set_mask(*options.mask);
+  call.run_into(out, workspace, {{"k", k}, {"v", v}, lengths, {"mask", options.mask}});
 }
 
 void block_sparse(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
                   const Tensor& block_mask, const Tensor& out, Workspace workspace,
                   const BlockSparseOptions& options) {
   const Checker check("attention.block_sparse", context);
-  Call call(check, q, k, v, options.scale, options.causal);
+  check_batched(check, q, k, v);
+  Call call(check, q, k, v, options);
   const Shape& shape = call.shape();
   const int64_t block = options.block_size;
   check.require(block == 64 || block == 128, "block_size is ", block, ", but must be 64 or 128");
@@ -88,13 +131,68 @@ void block_sparse(const Context& context, const Tensor& q, const Tensor& k, cons
   check.shaped(
       mask, {block_mask.size(0) == 1 ? 1 : shape.batch, block_mask.size(1) == 1 ? 1 : shape.heads,
              ceil_div(shape.queries, block), ceil_div(shape.keys, block)});
+  const Argument lengths("key_lengths", options.key_lengths);
+  set_key_lengths(check, call, lengths);
 
-  call.mask().blocks = IndexView(block_mask);
+  SequenceMask& sequences = call.sequences();
+  sequences.marks = IndexView(block_mask);
   for (const int dim : {0, 1}) {
-    if (block_mask.size(dim) == 1) call.mask().blocks.strides[dim] = 0;
+    if (block_mask.size(dim) == 1) sequences.marks.strides[dim] = 0;
   }
-  call.mask().block_size = static_cast<int>(block);
-  call.run_into(out, options.lse, workspace, mask);
+  sequences.block_size = static_cast<int>(block);
+  sequences.mark_shift = block == 64 ? 6 : 7;
+  call.run_into(out, workspace, {{"k", k}, {"v", v}, mask, lengths});
+}
+
+size_t varlen_workspace_bytes(const Tensor& q, const Tensor& k, const Sequences& sequences) {
+  const Context context{q.device};
+  const Checker check("attention.varlen", context);
+  check_packed_queries(check, q);
+  check_keys(check, q, {"k", k}, {"v", k}, 3);
+  const SequenceMask extent = varlen_extent(check, q, k, varlen_table(check, q, k, sequences));
+  return WorkspacePlan(q.device, shape_without_values(check, q, k), extent, true).bytes;
+}
+
+void varlen(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+            const Sequences& sequences, const Tensor& out, Workspace workspace,
+            const VarlenOptions& options) {
+  const Checker check("attention.varlen", context);
+  check_packed_queries(check, q);
+  check_keys(check, q, {"k", k}, {"v", v}, 3);
+  Call call(check, q, k, v, options);
+  call.engine().sequences = varlen_table(check, q, k, sequences);
+  set_extent(call, varlen_extent(check, q, k, call.engine().sequences));
+  call.run_into(out, workspace,
+                {{"k", k},
+                 {"v", v},
+                 {"cu_seqlens_q", sequences.cu_seqlens_q},
+                 {"cu_seqlens_k", sequences.cu_seqlens_k}});
+}
+
+size_t paged_workspace_bytes(const Tensor& q, const Tensor& k_pages, const Tensor& page_table,
+                             const PagedOptions& options) {
+  const Context context{q.device};
+  const Checker check("attention.paged", context);
+  const PagedBatch batch(check, q, k_pages, page_table, options);
+  return WorkspacePlan(q.device, shape_without_values(check, q, k_pages), batch.extent, true).bytes;
+}
+
+void paged(const Context& context, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
+           const Tensor& page_table, const Tensor& lengths, const Tensor& out, Workspace workspace,
+           const PagedOptions& options) {
+  const Checker check("attention.paged", context);
+  const PagedBatch batch(check, q, k_pages, page_table, options);
+  check_keys(check, q, {"k_pages", k_pages}, {"v_pages", v_pages}, 4);
+  Call call(check, q, k_pages, v_pages, options);
+  call.engine().sequences = batch.table;
+  call.engine().paging = Paging(check, k_pages, page_table, lengths, 1, kMaxTokens);
+  set_extent(call, batch.extent);
+  call.run_into(out, workspace,
+                {{"k_pages", k_pages},
+                 {"v_pages", v_pages},
+                 {"page_table", page_table},
+                 {"lengths", lengths},
+                 {"cu_seqlens_q", options.cu_seqlens_q}});
 }
 
 }  // namespace skiptile::attention

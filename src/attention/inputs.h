@@ -1,6 +1,7 @@
 // q, k and v, checked and ready for a kernel.
 #pragma once
 
+#include "attention/softmax/log_sum.h"
 #include "core/checker.h"
 #include "core/rows.h"
 
@@ -8,7 +9,6 @@ namespace skiptile::attention {
 
 inline constexpr int kMaxHeadDim = 256;
 inline constexpr int kMaxTokens = 1 << 29;
-inline constexpr float kLn2 = 0.6931471805599453F;
 
 // [batch, tokens, heads, head_dim].
 struct Heads {
@@ -46,9 +46,11 @@ struct Shape {
   int queries = 0;
   int keys = 0;
   int head_dim = 0;
+  int value_dim = 0;
 
   SKIPTILE_HD int all_heads() const { return batch * heads; }
-  SKIPTILE_HD int kv_head(int head) const { return head / (heads / kv_heads); }
+  SKIPTILE_HD int group() const { return heads / kv_heads; }
+  SKIPTILE_HD int kv_head(int head) const { return head / group(); }
   bool empty() const { return all_heads() == 0 || queries == 0; }
 };
 
@@ -67,8 +69,12 @@ struct Inputs {
 Inputs bind_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                    std::optional<float> scale);
 
+// For v of the shape of k.
 Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                     std::optional<float> scale);
+
+// For k and v of any first dimension, and v of any head_dim. All have `rank` dimensions.
+void check_keys(const Checker& check, const Tensor& q, Argument k, Argument v, int rank);
 
 // Checks q alone, for the functions that size a workspace from it.
 void check_queries(const Checker& check, const Tensor& q);

@@ -11,6 +11,12 @@
 #define SKIPTILE_HD [[gnu::always_inline]] inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define SKIPTILE_UNROLL _Pragma("unroll")
+#else
+#define SKIPTILE_UNROLL
+#endif
+
 namespace skiptile {
 
 template <class T>

@@ -10,6 +10,7 @@ namespace skiptile::gpu {
 template <int kRows, int kColumns>
 struct alignas(1024) SwizzledTile {
   static constexpr int kPanelColumns = 64;
+  static constexpr int kPanels = kColumns / kPanelColumns;
   static constexpr int kRowBytes = 128;
   static constexpr int kPanelBytes = kRows * kRowBytes;
   static constexpr int kChunks = kColumns / 8;  // in a row

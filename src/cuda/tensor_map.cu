@@ -21,7 +21,7 @@ decltype(&cuTensorMapEncodeTiled) encoder() {
 
 }  // namespace
 
-std::optional<CUtensorMap> make_tensor_map(const TiledTensor& tensor, int rows) {
+std::optional<CUtensorMap> make_tensor_map(const TiledTensor& tensor, int rows, int layers) {
   if (reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) return std::nullopt;
   cuuint64_t sizes[4];
   cuuint64_t strides[3];
@@ -33,7 +33,7 @@ std::optional<CUtensorMap> make_tensor_map(const TiledTensor& tensor, int rows) 
     if (bytes <= 0 || bytes % 16 != 0 || bytes >= int64_t{1} << 40) return std::nullopt;
     strides[dim - 1] = bytes;
   }
-  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(rows), 1, 1};
+  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(rows), static_cast<cuuint32_t>(layers), 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const auto encode = [&] {

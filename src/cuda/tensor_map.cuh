@@ -14,8 +14,8 @@ struct TiledTensor {
   std::array<int64_t, 3> outer_strides;  // in elements
 };
 
-// The map that copies `rows` x 64 elements to a panel of a SwizzledTile; none if TMA cannot
-// address the tensor.
-std::optional<CUtensorMap> make_tensor_map(const TiledTensor& tensor, int rows);
+// The map that copies `layers` x `rows` x 64 elements to a panel of a SwizzledTile; none if TMA
+// cannot address the tensor.
+std::optional<CUtensorMap> make_tensor_map(const TiledTensor& tensor, int rows, int layers = 1);
 
 }  // namespace skiptile::gpu

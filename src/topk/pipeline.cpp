@@ -48,7 +48,7 @@ struct Scratch {
   float* partials = nullptr;
   Tensor blocks;
   engine::Segment* segments = nullptr;
-  int* next_work = nullptr;
+  int* next_job = nullptr;
   int* saw_nan = nullptr;
   size_t bytes = 0;
 
@@ -74,7 +74,7 @@ struct Scratch {
     if (steps.select && steps.attend) {
       blocks = arena.tensor(DType::kInt32, {shape.kv_heads, problem.rows, config.topk}, device);
       segments = arena.take<engine::Segment>(count * sizeof(engine::Segment));
-      next_work = arena.take<int>(engine::kEngineBytes);
+      next_job = arena.take<int>(engine::kEngineBytes);
     }
     bytes = arena.used();
   }
@@ -254,13 +254,19 @@ class PackedCall {
   }
 
   void attend_densely(const Outputs& outputs, const Scratch& scratch, int longest) const {
-    engine::EngineParams params{static_cast<const engine::Inputs&>(problem_),
-                                outputs.out,
-                                static_cast<float*>(outputs.lse.data),
-                                {0, outputs.lse.head_stride, outputs.lse.token_stride}};
-    params.mask.kind = engine::Mask::Kind::kSegments;
-    params.mask.segments = {scratch.segments, problem_.sequences.count(), longest};
-    params.next_work = scratch.next_work;
+    engine::EngineCall params{{static_cast<const engine::Inputs&>(problem_),
+                               outputs.out,
+                               static_cast<float*>(outputs.lse.data),
+                               {0, outputs.lse.head_stride, outputs.lse.token_stride}}};
+    params.mask.sequences = {.count = problem_.sequences.count(),
+                             .longest_queries = longest,
+                             .longest_keys = static_cast<int>(
+                                 lesser<int64_t>(problem_.rules.dense_end(), problem_.shape.keys)),
+                             .packed = true,
+                             .reach = {-engine::kUnbounded, 1},
+                             .segments = scratch.segments,
+                             .kv_heads_together = problem_.shape.kv_heads};
+    params.next_job = scratch.next_job;
     params.saw_nan = outputs.saw_nan;
     if (problem_.sequences.count() > 0) run(context(), params);
   }

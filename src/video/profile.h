@@ -71,13 +71,12 @@ struct ProfileParams : attention::Inputs {
   // The share of a sample's output that each split holds, in place of its log2_sums.
   SKIPTILE_HD void weigh_splits(int flat_head, int way, int sample) const {
     float* sums = log2_sums + row_of(flat_head, way, sample, 0);
-    float largest = -kInfinity;
-    for (int split = 0; split < size.splits; ++split) largest = greater(largest, sums[split]);
-    float total = 0;
+    using attention::LogSum;
+    LogSum all = LogSum::empty();
+    for (int split = 0; split < size.splits; ++split) all.add(LogSum::of_log(sums[split]));
     for (int split = 0; split < size.splits; ++split) {
-      total += sums[split] = largest == -kInfinity ? 0.0F : exp2f(sums[split] - largest);
+      sums[split] = attention::fast_exp2(sums[split] - all.origin) * all.normaliser();
     }
-    for (int split = 0; split < size.splits && total > 0; ++split) sums[split] /= total;
   }
 
   struct Errors {

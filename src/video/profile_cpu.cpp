@@ -1,4 +1,5 @@
 #include "attention/forward/query_block.h"
+#include "core/paging.h"
 #include "cpu/threads.h"
 #include "video/profile.h"
 
@@ -20,7 +21,11 @@ class SampleBlock {
         first_sample_(first_sample) {
     const auto token_of = [&](int row) { return params.token_of(first_sample + row); };
     for (int way = 0; way < kWays; ++way) {
-      ways_[way].start(params, batch_, flat_head % params.shape.heads, token_of);
+      ways_[way].start(params, [&](int row) {
+        const int token = token_of(row);
+        return attention::RowPlace{params.q.offset(batch_, token, flat_head % params.shape.heads),
+                                   token >= 0};
+      });
       for (int row = 0; row < QueryBlock::kRows; ++row) {
         indices_[way][row / cpu::kLanes][row % cpu::kLanes] = params.band_index(way, token_of(row));
       }
@@ -35,8 +40,13 @@ class SampleBlock {
     for (int way = 0; way < kWays; ++way) {
       for (int row = 0; row < rows; ++row) {
         const int64_t at = params_.row_of(flat_head_, way, first_sample_ + row, split);
+        float* channels = params_.partials + at * params_.shape.head_dim;
+        const attention::LogSum sum = ways_[way].read(row, channels);
+        for (int channel = 0; channel < params_.shape.head_dim; ++channel) {
+          channels[channel] *= sum.normaliser();
+        }
         params_.log2_sums[at] =
-            ways_[way].finish(row, params_.partials + at * params_.shape.head_dim);
+            attention::LogSum{sum.origin * params_.log2_scale, sum.total}.log2();
       }
     }
   }
@@ -46,8 +56,10 @@ class SampleBlock {
     const int kv_head = params_.shape.kv_head(flat_head_ % params_.shape.heads);
     const attention::BandMask& mask = params_.mask;
     for (int first = tokens.begin; first < tokens.end; first += kBlockKeys) {
-      keys_.load(params_, params_.k, params_.v, batch_, kv_head,
-                 {first, lesser(first + kBlockKeys, tokens.end)});
+      keys_.load(params_, params_.k, params_.v, kv_head, lesser(kBlockKeys, tokens.end - first),
+                 [&](int row) {
+                   return Paging::Slot{batch_, first + row};
+                 });
       for (int way = 0; way < kWays; ++way) {
         ways_[way].attend(keys_, [&](int key, int part) {
           const int index = params_.band_index(way, first + key);

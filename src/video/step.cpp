@@ -141,7 +141,7 @@ void attention(const Context& context, const Tensor& q, const Tensor& k, const T
   const Tensor placed_v = placed_like(k, area + plan.k_bytes);
   place_temporal_heads(context, k, v, layout, kinds, placed_k, placed_v);
 
-  engine::EngineParams params{static_cast<const engine::Inputs&>(step)};
+  engine::EngineCall params{{static_cast<const engine::Inputs&>(step)}};
   params.out = engine::Heads(out);
   params.mask.kind = engine::Mask::Kind::kBand;
   params.mask.band = step.mask;
@@ -149,7 +149,7 @@ void attention(const Context& context, const Tensor& q, const Tensor& k, const T
   params.placed_k = engine::Heads(placed_k);
   params.placed_v = engine::Heads(placed_v);
   params.order = static_cast<const GridTranspose&>(step.order);
-  params.next_work = static_cast<int*>(workspace.data);
+  params.next_job = static_cast<int*>(workspace.data);
   run(context, params);
 }
 

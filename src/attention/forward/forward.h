@@ -1,48 +1,119 @@
-// The attention engine: for each tile of queries, an online softmax over a list of key tiles.
+// The attention engine: for each tile of (token, head) rows, an online softmax over a list of key
+// tiles.
 #pragma once
 
-#include "attention/plan/masks.h"
+#include "attention/plan/logit_edits.h"
+#include "attention/plan/schedule.h"
 #include "core/grid_transpose.h"
 #include "core/isa.h"
+#include "core/paging.h"
+#include "core/sequences.h"
 
 namespace skiptile::attention {
 
-// Of the workspace. It holds the counter from which Hopper's blocks draw their next tile.
+// Of the workspace. It holds the counter from which Hopper's blocks draw their next job.
 inline constexpr size_t kEngineBytes = 16;
+
+// A row of a tile. Its token is -1 past the tile's end.
+struct Row {
+  int token;
+  int head;
+};
+
+struct Sinks {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t stride = 0;
+
+  SKIPTILE_HD float operator()(int head) const {
+    return data == nullptr ? -kInfinity : load_float(data, dtype, head * stride);
+  }
+};
 
 struct EngineParams : Inputs {
   Heads out;
   float* lse = nullptr;
   int64_t lse_strides[3] = {};
   Mask mask;
+  LogitEdits edits;
+  Sinks sinks;
+  Paging paging;  // if it has a table, the first dimension of k and v counts pages
   // For work in the placed order: k and v have been moved, q and out are reached through `order`.
   Heads placed_k;
   Heads placed_v;
   GridTranspose order;
-  int* next_work = nullptr;
+  Schedule schedule;  // the back end makes it
+  int* next_job = nullptr;
+  float* partials = nullptr;
   int* saw_nan = nullptr;  // if given, a GPU sets it when an output is not finite
 
+  SKIPTILE_HD bool paged() const { return paging.table.present(); }
   SKIPTILE_HD const Heads& keys(const Work& work) const { return work.placed ? placed_k : k; }
   SKIPTILE_HD const Heads& values(const Work& work) const { return work.placed ? placed_v : v; }
 
-  // Where a row of a query tile stands in q and out, or -1 past the tile's end.
-  SKIPTILE_HD int token_of(const Work& work, int row) const {
-    if (row >= work.queries.size()) return -1;
-    return work.placed ? order.original(work.queries.begin + row) : work.queries.begin + row;
+  // A job without queries has nothing else set.
+  SKIPTILE_HD void plan(int job, Work& work) const {
+    const int partial = job - schedule.whole;
+    const int index = partial < 0 ? job : schedule.whole + partial / schedule.splits;
+    mask.plan(shape, schedule.tile, index, work);
+    work.partial = greater(partial, -1);
+    if (partial < 0 || work.queries.size() <= 0) return;
+    work.keep_split(partial % schedule.splits, schedule.splits, schedule.tile.keys);
   }
 
-  SKIPTILE_HD void store_lse(const Work& work, int token, float log2_sum) const {
-    if (lse == nullptr || token < 0) return;
-    lse[work.batch * lse_strides[0] + work.head * lse_strides[1] + token * lse_strides[2]] =
-        log2_sum * kLn2;
+  SKIPTILE_HD int row_count(const Work& work) const {
+    return work.queries.size() * schedule.tile.heads.value();
+  }
+
+  // Where a row of a tile stands in q and out.
+  SKIPTILE_HD Row row_of(const Work& work, int row) const {
+    const auto [query, head] = schedule.tile.heads.divide(row);
+    const int token = work.queries.begin + query;
+    if (token >= work.queries.end) return {-1, work.head};
+    return {work.placed ? order.original(token) : token, work.head + head};
+  }
+
+  // Where a key stands in the first two dimensions of k and v.
+  SKIPTILE_HD Paging::Slot slot_of(const Work& work, int key) const {
+    return paged() ? paging.slot(work.sequence, key) : Paging::Slot{work.batch, key};
+  }
+
+  // Stores the row's log-sum-exp if `stores`, and returns the factor for its sums.
+  SKIPTILE_HD float end(const Work& work, Row row, LogSum sum, bool stores) const {
+    const RowEnd result = end_row(sum, log2_scale, sinks(row.head));
+    if (stores && row.token >= 0) store_lse(work.batch, row, result.lse);
+    return result.factor;
+  }
+
+  SKIPTILE_HD void store_lse(int batch, Row row, float value) const {
+    if (lse == nullptr) return;
+    lse[batch * lse_strides[0] + row.head * lse_strides[1] + row.token * lse_strides[2]] = value;
+  }
+
+  SKIPTILE_HD float* partial_sums(int partial, int row) const {
+    return partials + (int64_t{partial} * schedule.partial_rows + row) * shape.value_dim;
+  }
+  SKIPTILE_HD LogSum* partial_weights(int partial, int row) const {
+    return reinterpret_cast<LogSum*>(partial_sums(schedule.partials(), 0)) +
+           (partial * schedule.partial_rows + row);
   }
 };
 
-void run_cuda(const Context& context, const EngineParams& params);
-template <Isa>
-void run_cpu(const EngineParams& params);
+// What the back end needs besides, before the kernel runs.
+struct EngineCall : EngineParams {
+  size_t partial_bytes = 0;     // without any, no work is split
+  bool finds_segments = false;  // from `sequences` if q is packed, and `paging` if there is one
+  SequenceTable sequences;
+  uint8_t* key_marks = nullptr;  // to be filled from a mask by key
 
-// Returns false, having done nothing, if the Hopper kernel cannot take these tensors.
-bool try_hopper(const Context& context, const EngineParams& params);
+  bool needs_preparing() const { return finds_segments || key_marks != nullptr; }
+  ScheduleLimits limits() const {
+    return {partial_bytes, paged() ? paging.page_size.value() : 0, edits.scales};
+  }
+};
+
+void run_cuda(const Context& context, const EngineCall& call);
+template <Isa>
+void run_cpu(const EngineCall& call);
 
 }  // namespace skiptile::attention

@@ -18,23 +18,27 @@ inline constexpr int kBlockKeys = 64;
 // Up to kBlockKeys rows of k and v, as fp32.
 class KeyBlock {
  public:
-  void load(const Inputs& inputs, const Heads& k, const Heads& v, int batch, int head,
-            Interval tokens) {
+  // slot_of(row) gives a row's place in the first two dimensions of k and v.
+  template <class SlotOf>
+  void load(const Inputs& inputs, const Heads& k, const Heads& v, int head, int rows,
+            const SlotOf& slot_of) {
     const int64_t head_dim = inputs.shape.head_dim;
-    count = tokens.size();
+    const int64_t value_dim = inputs.shape.value_dim;
+    count = rows;
     for (int row = 0; row < count; ++row) {
-      cpu::read_floats(k.data, inputs.dtype, k.offset(batch, tokens.begin + row, head),
-                       k.channel_stride, head_dim, keys + row * head_dim);
-      cpu::read_floats(v.data, inputs.dtype, v.offset(batch, tokens.begin + row, head),
-                       v.channel_stride, head_dim, values + row * head_dim);
+      const auto [outer, token] = slot_of(row);
+      cpu::read_floats(k.data, inputs.dtype, k.offset(outer, token, head), k.channel_stride,
+                       head_dim, keys + row * head_dim);
+      cpu::read_floats(v.data, inputs.dtype, v.offset(outer, token, head), v.channel_stride,
+                       value_dim, values + row * value_dim);
     }
     // Products take keys four at a time.
     memset(keys + count * head_dim, 0, (round_up(count, 4) - count) * head_dim * sizeof(float));
   }
 
-  bool values_are_finite(int head_dim) const {
+  bool values_are_finite(int value_dim) const {
     uint32_t largest = 0;
-    for (int at = 0; at < count * head_dim; ++at) {
+    for (int at = 0; at < count * value_dim; ++at) {
       largest = greater(largest, bits_as<uint32_t>(values[at]) << 1);
     }
     return largest < bits_as<uint32_t>(kInfinity) << 1;
@@ -45,39 +49,48 @@ class KeyBlock {
   alignas(64) float values[kBlockKeys * kMaxHeadDim];
 };
 
+struct Unedited {
+  SKIPTILE_HD Floats operator()(int /*key*/, int /*part*/, Floats products) const {
+    return products;
+  }
+};
+
 class QueryBlock {
  public:
   // With four broadcasts, as many sums as the registers hold.
   static constexpr int kVectors = cpu::kIsa == Isa::kAvx512 ? 4 : 3;
   static constexpr int kRows = kVectors * cpu::kLanes;
 
-  // token_of(row) is a row's place in q, or -1 if there is none.
-  template <class TokenOf>
-  void start(const Inputs& inputs, int batch, int head, const TokenOf& token_of) {
+  // place_of(row) is where a row begins in q.
+  template <class PlaceOf>
+  void start(const Inputs& inputs, const PlaceOf& place_of) {
     head_dim_ = inputs.shape.head_dim;
+    value_dim_ = inputs.shape.value_dim;
     log2_scale_ = inputs.log2_scale;
     for (int row = 0; row < kRows; ++row) {
       float channels[kMaxHeadDim];
-      const int token = token_of(row);
-      if (token >= 0) {
-        cpu::read_floats(inputs.q.data, inputs.dtype, inputs.q.offset(batch, token, head),
-                         inputs.q.channel_stride, head_dim_, channels);
+      const RowPlace place = place_of(row);
+      if (place.exists) {
+        cpu::read_floats(inputs.q.data, inputs.dtype, place.offset, inputs.q.channel_stride,
+                         head_dim_, channels);
       }
       for (int channel = 0; channel < head_dim_; ++channel) {
-        queries_[channel].lanes[row] = token < 0         ? 0.0F
+        queries_[channel].lanes[row] = !place.exists     ? 0.0F
                                        : inputs.negate_q ? -channels[channel]
                                                          : channels[channel];
-        sums_[channel].lanes[row] = 0;
       }
       largest_.lanes[row] = -kInfinity;
       total_.lanes[row] = 0;
     }
+    memset(sums_, 0, value_dim_ * sizeof(Column));
   }
 
   // sees(key, part) is all ones in the lanes of vector `part` whose queries see that key. A weight
   // of zero does not hide a value that is not finite, so that takes `skip_hidden`, which is slow.
-  template <class Sees>
-  void attend(const KeyBlock& block, const Sees& sees, bool skip_hidden = false) {
+  // edit(key, part, products) gives the logits.
+  template <class Sees, class Edit = Unedited>
+  void attend(const KeyBlock& block, const Sees& sees, bool skip_hidden = false,
+              const Edit& edit = {}) {
     Column weights[kBlockKeys];
     for (int64_t key = 0; key < block.count; key += 4) {
       multiply(block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,
@@ -85,11 +98,11 @@ class QueryBlock {
     }
     Floats shrink[kVectors];
     for (int part = 0; part < kVectors; ++part) {
-      shrink[part] = soften(weights, block.count, part, sees);
+      shrink[part] = soften(weights, block.count, part, sees, edit);
     }
     if (skip_hidden) return add_seen_values(block, weights, shrink, sees);
-    for (int channel = 0; channel < head_dim_; channel += 4) {
-      multiply(block.values + channel, 1, head_dim_, weights, block.count,
+    for (int channel = 0; channel < value_dim_; channel += 4) {
+      multiply(block.values + channel, 1, value_dim_, weights, block.count,
                [&](int at, int part, Floats products) {
                  Column& sum = sums_[channel + at];
                  sum.set(part, sum[part] * shrink[part] + products);
@@ -97,13 +110,12 @@ class QueryBlock {
     }
   }
 
-  // Writes a row's output, and returns the log2 of its sum of exponentials.
-  float finish(int row, float* channels) const {
-    const float total = total_.lanes[row];
-    for (int channel = 0; channel < head_dim_; ++channel) {
-      channels[channel] = total == 0 ? 0.0F : sums_[channel].lanes[row] / total;
+  // Gives a row's sums, which are not normalised, and the sum of its weights.
+  LogSum read(int row, float* channels) const {
+    for (int channel = 0; channel < value_dim_; ++channel) {
+      channels[channel] = sums_[channel].lanes[row];
     }
-    return largest_.lanes[row] * log2_scale_ + __builtin_log2f(total);
+    return {greater(largest_.lanes[row], -FLT_MAX), total_.lanes[row]};
   }
 
  private:
@@ -144,11 +156,11 @@ class QueryBlock {
   template <class Sees>
   void add_seen_values(const KeyBlock& block, const Column* weights, const Floats* shrink,
                        const Sees& sees) {
-    for (int channel = 0; channel < head_dim_; ++channel) {
+    for (int channel = 0; channel < value_dim_; ++channel) {
       for (int part = 0; part < kVectors; ++part) {
         Floats sum = sums_[channel][part] * shrink[part];
         for (int key = 0; key < block.count; ++key) {
-          const float value = block.values[key * head_dim_ + channel];
+          const float value = block.values[key * value_dim_ + channel];
           sum += sees(key, part) ? value * weights[key][part] : Floats{};
         }
         sums_[channel].set(part, sum);
@@ -157,12 +169,14 @@ class QueryBlock {
   }
 
   // Turns logits into weights, and returns the factor by which the earlier sums shrink.
-  template <class Sees>
-  SKIPTILE_HD Floats soften(Column* logits, int count, int part, const Sees& sees) {
+  template <class Sees, class Edit>
+  SKIPTILE_HD Floats soften(Column* logits, int count, int part, const Sees& sees,
+                            const Edit& edit) {
     const Floats before = largest_[part];
     Floats largest = before;
     for (int key = 0; key < count; ++key) {
-      const Floats logit = sees(key, part) ? logits[key][part] : cpu::broadcast<Floats>(-kInfinity);
+      const Floats logit =
+          sees(key, part) ? edit(key, part, logits[key][part]) : cpu::broadcast<Floats>(-kInfinity);
       logits[key].set(part, logit);
       largest = logit > largest ? logit : largest;
     }
@@ -180,6 +194,7 @@ class QueryBlock {
   }
 
   int head_dim_;
+  int value_dim_;
   float log2_scale_;
   Column largest_;
   Column total_;

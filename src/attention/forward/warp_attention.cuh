@@ -13,7 +13,7 @@ struct WarpAttention {
 
   float logits[kStacks][kKeys / 2];
   float sums[kStacks][kColumns / 2] = {};
-  OnlineSoftmax softmax[kStacks];
+  OnlineSoftmax<kType> softmax[kStacks];
 
   template <int kRows>
   __device__ __forceinline__ void multiply_keys(const gpu::SwizzledTile<kRows, kColumns>& queries,

@@ -27,48 +27,116 @@ struct Lengths {
 Lengths check_lengths(const Checker& check, Argument lengths, int batch, int64_t limit,
                       const char* format);
 
-SKIPTILE_HD void start_work(const Shape& shape, int flat_head, Interval all_queries, int tile,
-                            TileSize size, Work& work) {
-  work.batch = flat_head / shape.heads;
-  work.head = flat_head % shape.heads;
+// `unit` counts (sequence, pack of heads).
+SKIPTILE_HD void start_work(const Shape& shape, const TileSize& size, int unit, Work& work) {
+  const int packs = size.heads.quotient(shape.heads);
+  work.sequence = work.batch = unit / packs;
+  work.head = unit % packs * size.heads.value();
   work.kv_head = shape.kv_head(work.head);
   work.placed = false;
-  const int begin = all_queries.begin + tile * size.queries;
-  work.queries = {begin, lesser(begin + size.queries, all_queries.end)};
   work.run_count = 0;
-  work.marks = nullptr;
+  work.marks.bytes = nullptr;
 }
 
-// Every real key, or those up to the diagonal; and of them, if there is a block mask, the marked.
-struct DenseMask {
-  Lengths key_lengths;
-  bool causal = false;
-  // Causal tiles differ in length, so the longest of this many heads start first. More heads would
-  // balance the tail better, but push each other's keys out of the L2 cache.
-  int heads_together = 1;
-  IndexView blocks;  // [batch, heads, query tiles, key tiles]
-  int block_size = 0;
+SKIPTILE_HD Interval tile_of(Interval queries, int tile, const TileSize& size) {
+  const int begin = queries.begin + tile * size.queries;
+  return {begin, lesser(begin + size.queries, queries.end)};
+}
 
-  SKIPTILE_HD int work_count(const Shape& shape, TileSize size) const {
-    return shape.all_heads() * ceil_div(shape.queries, size.queries);
+// Tokens of q and of k that belong together.
+struct Segment {
+  Interval queries;
+  Interval keys;
+};
+
+// Within each sequence, the real keys in reach of a query's position; and of them the marked.
+struct SequenceMask {
+  int count = 0;
+  int longest_queries = 0;  // bounds
+  int longest_keys = 0;
+  bool packed = false;  // all sequences lie in one batch entry
+  bool ragged = false;  // `first_tiles` numbers the tiles, so short sequences leave no empty work
+  Interval reach{-kUnbounded, kUnbounded};  // of a key minus its query's position
+  Lengths key_lengths;                      // used if there are no segments
+  Segment* segments = nullptr;
+  int* first_tiles = nullptr;  // [count + 1]
+  IndexView marks;             // [sequences, heads, blocks of queries, runs of keys]
+  int mark_shift = 0;
+  int block_size = 0;  // not 0 if the marks are a block mask
+  // Causal tiles differ in length, so the longest of this many kv heads start first. More heads
+  // would balance the tail better, but push each other's keys out of the L2 cache.
+  int kv_heads_together = 1;
+
+  SKIPTILE_HD Window window_of(const Segment& segment) const {
+    const int64_t shift = segment.keys.end - segment.queries.end;
+    const auto moved = [shift](int side) {
+      if (side == kUnbounded || side == -kUnbounded) return side;
+      return static_cast<int>(clamped<int64_t>(side + shift, -kUnbounded, kUnbounded));
+    };
+    return {segment.keys, {moved(reach.begin), moved(reach.end)}};
   }
 
-  SKIPTILE_HD void plan(const Shape& shape, TileSize size, int index, Work& work) const {
-    const int tiles = ceil_div(shape.queries, size.queries);
-    const int first_head = index / (heads_together * tiles) * heads_together;
-    const int heads = lesser(heads_together, shape.all_heads() - first_head);
-    const int rest = index - first_head * tiles;
-    const int tile = causal ? tiles - 1 - rest / heads : rest / heads;
-    start_work(shape, first_head + rest % heads, {0, shape.queries}, tile, size, work);
+  // A bound, for ragged batches.
+  int work_count(const Shape& shape, const TileSize& size) const {
+    int64_t tiles = int64_t{count} * ceil_div(longest_queries, size.queries);
+    if (ragged) tiles = lesser<int64_t>(tiles, shape.queries / size.queries + count);
+    return static_cast<int>(tiles * size.heads.quotient(shape.heads));
+  }
 
-    const int length = key_lengths(work.batch);
-    const Window window{{0, length},
-                        {-kUnbounded, causal ? length - shape.queries + 1 : kUnbounded}};
-    work.add_run(window, blocks.present() ? Overhang::kAfter : Overhang::kBefore, size.keys);
-    if (blocks.present()) {
-      work.marks = reinterpret_cast<const uint8_t*>(blocks.address(work.batch, work.head, tile));
-      work.mark_stride = blocks.strides[3];
+  SKIPTILE_HD void plan(const Shape& shape, const TileSize& size, int index, Work& work) const {
+    const int tile = locate(shape, size, index, work);
+    if (tile < 0) {
+      work.queries = {};
+      return;
     }
+    const Segment segment = segments != nullptr
+                                ? segments[work.sequence]
+                                : Segment{{0, shape.queries}, {0, key_lengths(work.sequence)}};
+    if (packed) work.batch = 0;
+    work.queries = tile_of(segment.queries, tile, size);
+    if (work.queries.size() <= 0) return;
+
+    const Window window = window_of(segment);
+    const bool ends_tensor = segments == nullptr && segment.keys.end == shape.keys;
+    work.sound_keys = {window.seen_by(segment.queries.begin).begin,
+                       ends_tensor ? kUnbounded : segment.keys.end};
+    work.add_run(window, Overhang::kAfter, size.keys, size.key_alignment);
+    if (!marks.present()) return;
+    const char* row = marks.address(work.sequence, work.head, work.queries.begin >> mark_shift);
+    work.marks = {reinterpret_cast<const uint8_t*>(row), marks.strides[3], mark_shift};
+  }
+
+ private:
+  // Starts the work and returns its tile of queries, or -1 past the end of a ragged batch.
+  SKIPTILE_HD int locate(const Shape& shape, const TileSize& size, int index, Work& work) const {
+    const int packs = size.heads.quotient(shape.heads);
+    Interval units{0, count * packs};
+    int tiles = ceil_div(longest_queries, size.queries);
+    if (ragged) {
+      const int slot = index / packs;
+      if (slot >= first_tiles[count]) return -1;
+      int sequence = 0;
+      for (int end = count; end - sequence > 1;) {
+        const int middle = (sequence + end) / 2;
+        if (first_tiles[middle] <= slot) {
+          sequence = middle;
+        } else {
+          end = middle;
+        }
+      }
+      units = {sequence * packs, (sequence + 1) * packs};
+      tiles = first_tiles[sequence + 1] - first_tiles[sequence];
+      index -= first_tiles[sequence] * packs;
+    }
+    // Counted from the end, so that the last units to run are a full set, and end with short tiles.
+    const int back = units.size() * tiles - 1 - index;
+    const int together =
+        lesser(kv_heads_together * size.heads.quotient(shape.group()), units.size());
+    const int first = back / (together * tiles) * together;
+    const int members = lesser(together, units.size() - first);
+    const int rest = back - first * tiles;
+    start_work(shape, size, units.begin + first + rest % members, work);
+    return rest / members;
   }
 };
 
@@ -87,19 +155,21 @@ struct BandMask {
     return key < sink || (key - query < half_width && query - key < half_width);
   }
 
-  SKIPTILE_HD int work_count(const Shape& shape, TileSize size) const {
+  int work_count(const Shape& shape, const TileSize& size) const {
     return shape.all_heads() *
            (ceil_div(global.size(), size.queries) + ceil_div(local.size(), size.queries));
   }
 
-  SKIPTILE_HD void plan(const Shape& shape, TileSize size, int index, Work& work) const {
+  SKIPTILE_HD void plan(const Shape& shape, const TileSize& size, int index, Work& work) const {
     // Global queries have the longest lists, so those of all heads start first.
     const int global_works = shape.all_heads() * ceil_div(global.size(), size.queries);
     const bool is_global = index < global_works;
     const Interval queries = is_global ? global : local;
     const int tiles = ceil_div(queries.size(), size.queries);
     if (!is_global) index -= global_works;
-    start_work(shape, index / tiles, queries, index % tiles, size, work);
+    start_work(shape, size, index / tiles, work);
+    work.queries = tile_of(queries, index % tiles, size);
+    work.sound_keys = {-kUnbounded, kUnbounded};  // each run hangs away from the padding
     work.placed = placed(work.batch, work.head) != 0;
 
     const int length = global_lengths(work.batch);
@@ -112,56 +182,22 @@ struct BandMask {
   }
 };
 
-// Tokens of q and of k that belong together, in a batch that is packed into one entry.
-struct Segment {
-  Interval queries;
-  Interval keys;
-};
-
-// Causal attention within each segment.
-struct SegmentMask {
-  const Segment* segments = nullptr;  // on the device
-  int count = 0;
-  int longest = 0;  // a bound on their numbers of queries
-
-  SKIPTILE_HD int work_count(const Shape& shape, TileSize size) const {
-    return count * shape.heads * ceil_div(longest, size.queries);
-  }
-
-  SKIPTILE_HD void plan(const Shape& shape, TileSize size, int index, Work& work) const {
-    const int tiles = ceil_div(longest, size.queries);
-    const auto [queries, keys] = segments[index / shape.heads / tiles];
-    const int tile = tiles - 1 - index / shape.heads % tiles;
-    start_work(shape, index % shape.heads, queries, tile, size, work);
-    if (work.queries.size() <= 0) return;
-    work.add_run({keys, {-kUnbounded, keys.end - queries.end + 1}}, Overhang::kBefore, size.keys);
-  }
-};
-
 // Kernels see only tile lists, so one of them serves every policy.
 struct Mask {
-  enum class Kind { kDense, kBand, kSegments };
+  enum class Kind { kSequences, kBand };
 
-  Kind kind = Kind::kDense;
-  DenseMask dense;
+  Kind kind = Kind::kSequences;
+  SequenceMask sequences;
   BandMask band;
-  SegmentMask segments;
 
-  // The size that tiles must have, or 0 if the kernel may choose.
-  int fixed_tile() const { return kind == Kind::kDense ? dense.block_size : 0; }
-
-  SKIPTILE_HD int work_count(const Shape& shape, TileSize size) const {
-    return kind == Kind::kDense  ? dense.work_count(shape, size)
-           : kind == Kind::kBand ? band.work_count(shape, size)
-                                 : segments.work_count(shape, size);
+  int work_count(const Shape& shape, const TileSize& size) const {
+    return kind == Kind::kBand ? band.work_count(shape, size) : sequences.work_count(shape, size);
   }
-  SKIPTILE_HD void plan(const Shape& shape, TileSize size, int index, Work& work) const {
-    if (kind == Kind::kDense) {
-      dense.plan(shape, size, index, work);
-    } else if (kind == Kind::kBand) {
+  SKIPTILE_HD void plan(const Shape& shape, const TileSize& size, int index, Work& work) const {
+    if (kind == Kind::kBand) {
       band.plan(shape, size, index, work);
     } else {
-      segments.plan(shape, size, index, work);
+      sequences.plan(shape, size, index, work);
     }
   }
 };

@@ -7,9 +7,12 @@ namespace skiptile::attention {
 
 inline constexpr int kUnbounded = 1 << 30;
 
+// A tile's rows are `queries` tokens by `heads` heads of one group, heads running fastest.
 struct TileSize {
-  int queries;
-  int keys;
+  int queries = 0;
+  int keys = 0;
+  Divisor heads;
+  int key_alignment = 1;  // where marks or pages want tiles to begin
 };
 
 struct Interval {
@@ -29,14 +32,15 @@ struct alignas(16) Window {
     return {greater(keys.begin, query + offsets.begin), lesser(keys.end, query + offsets.end)};
   }
   // Whether every query of a tile sees every key, given a window that counts from its corner.
-  SKIPTILE_HD bool covers(TileSize size) const {
-    return seen_by(size.queries - 1).begin <= 0 && seen_by(0).end >= size.keys;
+  SKIPTILE_HD bool covers(int queries, int key_count) const {
+    return seen_by(queries - 1).begin <= 0 && seen_by(0).end >= key_count;
   }
 };
 
 struct KeyTile {
   int begin;      // of its keys; may be negative
   Window window;  // counted from the tile's first query and first key
+  bool mixed;     // its marks show only some of its keys, or change their logits
 };
 
 // A window, cut into tiles.
@@ -46,32 +50,55 @@ struct KeyRun {
   int tiles;
 };
 
-// A kernel may load a whole tile and mask it afterwards. A masked NaN would still spoil the product
-// with V, so the tile that is not full must hang over real keys or the tensor's edge, not padding.
+// On which side the tile that is not full hangs over its run.
 enum class Overhang { kBefore, kAfter };
 
-// One tile of queries and the keys that it sees.
+// A byte for each run of 2^shift keys. A tile that touches only kHidden runs is not walked.
+struct KeyMarks {
+  enum Mark : uint8_t { kHidden, kShown, kMixed };
+  static constexpr int kMostInTile = 8;
+
+  const uint8_t* bytes;  // null shows every key
+  int64_t stride;
+  int shift;
+};
+
+// One tile of rows and the keys that it sees.
 struct Work {
   static constexpr int kMaxRuns = 3;
 
-  int batch;
-  int head;
+  int sequence;  // in masks, lengths and page tables
+  int batch;     // in q and out, and in k and v unless they are paged
+  int head;      // the first
   int kv_head;
   bool placed;  // queries and keys count in the placed order, not in the original one
+  int partial;  // where a split leaves its result; -1 for work that is whole
   Interval queries;
+  // A kernel may load a whole tile and mask it afterwards, but a NaN times a weight of zero is NaN.
+  // Outside these keys it must read v as zeros.
+  Interval sound_keys;
   int run_count;
   KeyRun runs[kMaxRuns];
-  // If not null, tile t is walked only where this row of a block mask has a mark.
-  const uint8_t* marks;
-  int64_t mark_stride;
+  KeyMarks marks;
 
-  SKIPTILE_HD void add_run(Window window, Overhang overhang, int tile_keys) {
+  // `alignment` is for Overhang::kAfter.
+  SKIPTILE_HD void add_run(Window window, Overhang overhang, int tile_keys, int alignment = 1) {
     window.keys = {window.seen_by(queries.begin).begin, window.seen_by(queries.end - 1).end};
     if (window.keys.size() <= 0) return;
-    const int tiles = ceil_div(window.keys.size(), tile_keys);
+    const int begin = window.keys.begin / alignment * alignment;
+    const int tiles = ceil_div(window.keys.end - begin, tile_keys);
     const bool before = overhang == Overhang::kBefore;
-    runs[run_count++] = {window, before ? window.keys.end - tiles * tile_keys : window.keys.begin,
-                         tiles};
+    runs[run_count++] = {window, before ? window.keys.end - tiles * tile_keys : begin, tiles};
+  }
+
+  // Keeps one of `splits` even shares of the only run.
+  SKIPTILE_HD void keep_split(int split, int splits, int tile_keys) {
+    if (run_count == 0) return;
+    KeyRun& run = runs[0];
+    const int share = ceil_div(run.tiles, splits);
+    const int skipped = lesser(share * split, run.tiles);
+    run.first_key += skipped * tile_keys;
+    run.tiles = lesser(share, run.tiles - skipped);
   }
 };
 
@@ -83,7 +110,9 @@ class KeyTiles {
   SKIPTILE_HD bool next(KeyTile& tile) {
     if (!refill()) return false;
     const KeyRun& run = work_.runs[run_];
-    tile.begin = run.first_key + (base_ + count_bits((pending_ - 1) & ~pending_)) * tile_keys_;
+    const int bit = count_bits((pending_ - 1) & ~pending_);
+    tile.begin = run.first_key + (base_ + bit) * tile_keys_;
+    tile.mixed = (mixed_ >> bit & 1) != 0;
     pending_ &= pending_ - 1;
     const auto& [keys, offsets] = run.window;
     const int shift = work_.queries.begin - tile.begin;
@@ -108,9 +137,25 @@ class KeyTiles {
 #endif
   }
 
-  SKIPTILE_HD bool is_wanted(int tile) const {
-    return tile < work_.runs[run_].tiles &&
-           (work_.marks == nullptr || work_.marks[tile * work_.mark_stride] != 0);
+  SKIPTILE_HD KeyMarks::Mark mark_of(int tile) const {
+    const KeyRun& run = work_.runs[run_];
+    const KeyMarks& marks = work_.marks;
+    if (tile >= run.tiles) return KeyMarks::kHidden;
+    if (marks.bytes == nullptr) return KeyMarks::kShown;
+    const uint8_t* first =
+        marks.bytes + ((run.first_key + tile * tile_keys_) >> marks.shift) * marks.stride;
+    const int count = tile_keys_ >> marks.shift;
+    if (count <= 1) return *first != 0 ? KeyMarks::kShown : KeyMarks::kHidden;
+    int some = KeyMarks::kHidden;
+    int all = KeyMarks::kShown;
+    for (int at = 0; at < KeyMarks::kMostInTile; ++at) {  // several marks in a tile are dense
+      if (at >= count) continue;
+      some |= first[at];
+      all &= first[at];
+    }
+    return some == KeyMarks::kHidden ? KeyMarks::kHidden
+           : all == KeyMarks::kShown ? KeyMarks::kShown
+                                     : KeyMarks::kMixed;
   }
 
   SKIPTILE_HD bool refill() {
@@ -122,9 +167,16 @@ class KeyTiles {
       }
       if (run_ >= work_.run_count) return false;
 #ifdef __CUDA_ARCH__
-      pending_ = __ballot_sync(~0U, is_wanted(base_ + threadIdx.x % 32));
+      const KeyMarks::Mark mark = mark_of(base_ + threadIdx.x % 32);
+      pending_ = __ballot_sync(~0U, mark != KeyMarks::kHidden);
+      mixed_ = __ballot_sync(~0U, mark == KeyMarks::kMixed);
 #else
-      for (int bit = 0; bit < 32; ++bit) pending_ |= uint32_t{is_wanted(base_ + bit)} << bit;
+      mixed_ = 0;
+      for (int bit = 0; bit < 32; ++bit) {
+        const KeyMarks::Mark mark = mark_of(base_ + bit);
+        pending_ |= uint32_t{mark != KeyMarks::kHidden} << bit;
+        mixed_ |= uint32_t{mark == KeyMarks::kMixed} << bit;
+      }
 #endif
     }
     return true;
@@ -135,6 +187,7 @@ class KeyTiles {
   int run_ = 0;
   int base_ = -32;
   uint32_t pending_ = 0;  // bit i stands for tile base_ + i of the run
+  uint32_t mixed_ = 0;
 };
 
 }  // namespace skiptile::attention

@@ -1,10 +1,10 @@
 // The online softmax of 16 rows of logits, held by a warp in the accumulator layout of ptx/mma.cuh.
 #pragma once
 
-#include <cfloat>
 #include <climits>
 
 #include "attention/plan/tiles.h"
+#include "attention/softmax/log_sum.h"
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 
@@ -18,28 +18,21 @@ __device__ __forceinline__ int first_column() { return lane_index() % 4 * 2; }
 __device__ constexpr int half_of(int value) { return value / 2 % 2; }
 __device__ constexpr int column_step(int value) { return value / 4 * 8 + value % 2; }
 
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // A logit as an exponent of two. It is never fused into a subtraction: the rounding of a large
 // product must cancel against that of the maximum, or it alone would overflow the exponential.
 __device__ __forceinline__ float exponent_of(float logit, float log2_scale) {
   return __fmul_rn(logit, log2_scale);
 }
 
-// `first_row` is the place of the warp's rows in the window's tile.
+// Hides, in one of a thread's two rows, the columns that are not `seen`.
 template <int kCount>
-__device__ __forceinline__ void hide_outside(float (&logits)[kCount], const Window& window,
-                                             int first_row) {
+__device__ __forceinline__ void hide_outside(float (&logits)[kCount], int half, Interval seen) {
+  const unsigned size = greater(seen.size(), 0);
+  const int first = first_column() - seen.begin;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Interval seen = window.seen_by(first_row + row_of_half(half));
-    const Interval steps{seen.begin - first_column(), seen.end - first_column()};
-#pragma unroll
-    for (int value = 0; value < kCount; ++value) {
-      if (half_of(value) == half && !steps.holds(column_step(value))) logits[value] = -kInfinity;
+  for (int value = 0; value < kCount; ++value) {
+    if (half_of(value) == half && static_cast<unsigned>(first + column_step(value)) >= size) {
+      logits[value] = -kInfinity;
     }
   }
 }
@@ -63,39 +56,22 @@ __device__ __forceinline__ void pack_weights(const float (&weights)[kCount],
   }
 }
 
-// A sum of powers of two: total * 2^origin.
-struct alignas(8) LogSum {
-  float origin;
-  float total;
-
-  // The origin is finite, so that a hidden logit gives 0 and not NaN.
-  __device__ static LogSum empty() { return {-FLT_MAX, 0}; }
-
-  template <int kCount, class Exponent>
-  __device__ __forceinline__ void add_all(Exponent exponent) {
-    float exponents[kCount];
-    float largest = origin;
-#pragma unroll
-    for (int at = 0; at < kCount; ++at) largest = fmaxf(largest, exponents[at] = exponent(at));
-    total *= fast_exp2(origin - largest);
-    origin = largest;
-#pragma unroll
-    for (const float each : exponents) total += fast_exp2(each - largest);
-  }
-
-  __device__ float log2() const { return origin + __log2f(total); }
-};
-
 // Logits count from an origin that follows the running maximum lazily: it moves only when a weight
 // would pass 2^kHeadroom. So most tiles need no shuffles and no rescaling of the output.
+template <DType kWeightType>
 class OnlineSoftmax {
  public:
   // Turns logits into weights. If it returns true, rescale() is due before they are multiplied.
   template <int kCount>
   __device__ __forceinline__ bool weigh(float (&logits)[kCount], float log2_scale) {
-    const bool moved = __any_sync(gpu::kAllLanes, may_overflow(logits));
+    bool reached[2];
+    compare_with_limits(logits, reached);
+    bool moved = __any_sync(gpu::kAllLanes, reached[0] | reached[1]);
     float offsets[2] = {exponent_of(origin_[0], log2_scale), exponent_of(origin_[1], log2_scale)};
-    if (moved) move_origin(logits, log2_scale, offsets);
+    if (moved) {
+      moved = overflows(logits, reached, offsets, log2_scale);
+      if (moved) move_origin(logits, log2_scale, offsets);
+    }
 #pragma unroll
     for (int value = 0; value < kCount; ++value) {
       logits[value] = fast_exp2(fmaf(logits[value], log2_scale, -offsets[half_of(value)]));
@@ -110,37 +86,80 @@ class OnlineSoftmax {
     for (int value = 0; value < kCount; ++value) sums[value] *= shrink_[half_of(value)];
   }
 
-  // Normalises the output, and gives each row's sum of exponentials.
+  // The sum of a row's weights, with a raw logit as its origin.
+  __device__ __forceinline__ LogSum row_sum(int half) const {
+    float total = total_[half];
+    total += __shfl_xor_sync(gpu::kAllLanes, total, 1);
+    total += __shfl_xor_sync(gpu::kAllLanes, total, 2);
+    return {origin_[half], total};
+  }
+
+  // Normalises the output, and gives each row's sum with an exponent as its origin.
   template <int kCount>
   __device__ __forceinline__ void finish(float (&sums)[kCount], float log2_scale,
                                          LogSum (&rows)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float total = total_[half];
-      total += __shfl_xor_sync(gpu::kAllLanes, total, 1);
-      total += __shfl_xor_sync(gpu::kAllLanes, total, 2);
-      shrink_[half] = total == 0 ? 0.0F : __fdividef(1.0F, total);
-      rows[half] = {exponent_of(origin_[half], log2_scale), total};
+      rows[half] = {exponent_of(origin_[half], log2_scale), row_sum(half).total};
+      shrink_[half] = rows[half].normaliser();
     }
     rescale(sums);
   }
 
  private:
-  static constexpr float kHeadroom = 8;
+  // bf16 has the range to let the origin run ahead of the maximum too, so it seldom moves twice.
+  static constexpr float kHeadroom = kWeightType == DType::kBFloat16 ? 30 : 14;
+  static constexpr float kLead = kWeightType == DType::kBFloat16 ? 20 : 0;
   // Past this, the rounding of an offset would show in the weights, and in the end overflow them.
   static constexpr float kLargestOffset = 1024;
+
+  __device__ __forceinline__ static bool is_far(float offset) {
+    return fabsf(offset) > kLargestOffset;
+  }
+  __device__ __forceinline__ static float above(float logit, float exponent, float log2_scale) {
+    float step;  // volatile, or it would hold a register outside the slow path
+    asm volatile("rcp.approx.ftz.f32 %0, %1;" : "=f"(step) : "f"(log2_scale));
+    return fmaf(exponent, step, logit);
+  }
 
   // Compares bits as integers, for which Hopper has a three-way maximum. That is exact for a limit
   // that is not negative; any other is stored as INT_MIN, which every tile reaches.
   template <int kCount>
-  __device__ __forceinline__ bool may_overflow(const float (&logits)[kCount]) const {
+  __device__ __forceinline__ void compare_with_limits(const float (&logits)[kCount],
+                                                      bool (&reached)[2]) const {
     int largest[2] = {INT_MIN, INT_MIN};
 #pragma unroll
     for (int value = 0; value < kCount; value += 2) {
       int& row = largest[half_of(value)];
       row = __vimax3_s32(row, __float_as_int(logits[value]), __float_as_int(logits[value + 1]));
     }
-    return (largest[0] >= limit_[0]) | (largest[1] >= limit_[1]);
+    reached[0] = largest[0] >= limit_[0];
+    reached[1] = largest[1] >= limit_[1];
+  }
+
+  // The exact answer, for the whole warp. A logit reaches a negative limit if its bits, unsigned,
+  // are no greater.
+  template <int kCount>
+  __device__ __forceinline__ bool overflows(const float (&logits)[kCount], const bool (&reached)[2],
+                                            const float (&offsets)[2], float log2_scale) const {
+    bool over = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      over |= limit_[half] == INT_MIN ? is_far(offsets[half]) : reached[half];
+    }
+    if (__any_sync(gpu::kAllLanes, over)) return true;
+    unsigned least[2] = {UINT_MAX, UINT_MAX};
+#pragma unroll
+    for (int value = 0; value < kCount; value += 2) {
+      unsigned& row = least[half_of(value)];
+      row = __vimin3_u32(row, __float_as_uint(logits[value]), __float_as_uint(logits[value + 1]));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float limit = above(origin_[half], kHeadroom, log2_scale);
+      over |= limit_[half] == INT_MIN && least[half] <= __float_as_uint(limit);
+    }
+    return __any_sync(gpu::kAllLanes, over);
   }
 
   // A row whose offset is too large comes here with every tile, to have its origin subtracted
@@ -158,16 +177,19 @@ class OnlineSoftmax {
       largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 1));
       largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 2));
       // Only for the row's own sake, so that its bits do not depend on its neighbours.
-      const bool due = __float_as_int(largest) >= limit_[half];
-      const float origin = due ? fmaxf(origin_[half], largest) : origin_[half];
+      const bool due =
+          is_far(offsets[half]) || largest >= above(origin_[half], kHeadroom, log2_scale);
+      const float ahead = above(largest, kLead, log2_scale);
+      const float wanted = is_far(exponent_of(ahead, log2_scale)) ? largest : ahead;
+      const float origin = due ? fmaxf(origin_[half], wanted) : origin_[half];
       const float offset = exponent_of(origin, log2_scale);
-      const bool far = fabsf(offset) > kLargestOffset;
+      const bool far = is_far(offset);
       shrink_[half] =
           fast_exp2(far ? (origin_[half] - origin) * log2_scale : offsets[half] - offset);
       total_[half] *= shrink_[half];
       origin_[half] = origin;
       offsets[half] = far ? 0.0F : offset;
-      const float limit = origin + __fdividef(kHeadroom, log2_scale);
+      const float limit = above(origin, kHeadroom, log2_scale);
       limit_[half] = limit >= 0 && !far ? __float_as_int(limit) : INT_MIN;
       if (!far) continue;
 #pragma unroll

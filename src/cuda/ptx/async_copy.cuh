@@ -15,6 +15,17 @@ __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   return word;
 }
 
+// 4 bytes if `wide` and else 2, without a branch. Zero, and no access, unless `read`.
+__device__ __forceinline__ uint32_t load_half_or_word(const void* from, bool wide, bool read) {
+  uint32_t bits = 0;
+  asm volatile(
+      "{ .reg .pred word, half; setp.ne.b32 word, %2, 0; setp.ne.b32 half, %3, 0;"
+      " @word ld.global.nc.b32 %0, [%1]; @half ld.global.nc.u16 %0, [%1]; }"
+      : "+r"(bits)
+      : "l"(from), "r"(int{read && wide}), "r"(int{read && !wide}));
+  return bits;
+}
+
 __device__ __forceinline__ void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -73,10 +73,18 @@ __device__ __forceinline__ void claim_registers() {
 #define SKIPTILE_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define SKIPTILE_OPERANDS32 SKIPTILE_OPERANDS16, SKIPTILE_D16(16)
 #define SKIPTILE_NAMES32 SKIPTILE_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SKIPTILE_OPERANDS40 SKIPTILE_OPERANDS32, SKIPTILE_D4(32), SKIPTILE_D4(36)
+#define SKIPTILE_NAMES40 SKIPTILE_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define SKIPTILE_OPERANDS48 SKIPTILE_OPERANDS32, SKIPTILE_D16(32)
 #define SKIPTILE_NAMES48 SKIPTILE_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define SKIPTILE_OPERANDS64 SKIPTILE_OPERANDS48, SKIPTILE_D16(48)
 #define SKIPTILE_NAMES64 SKIPTILE_NAMES48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SKIPTILE_OPERANDS96 SKIPTILE_OPERANDS64, SKIPTILE_D16(64), SKIPTILE_D16(80)
+#define SKIPTILE_NAMES96 SKIPTILE_NAMES64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define SKIPTILE_OPERANDS128 SKIPTILE_OPERANDS96, SKIPTILE_D16(96), SKIPTILE_D16(112)
+#define SKIPTILE_NAMES128 SKIPTILE_NAMES96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 // d is 64 x n, in `count` registers a thread; o0 to o6 number the operands that follow them.
 #define SKIPTILE_WGMMA(dtype, type, n, count, o0, o1, o2, o3, o4, o5, o6)                         \
@@ -101,7 +109,11 @@ __device__ __forceinline__ void claim_registers() {
 // wgmma(d, a, b) multiplies 64 x 16 by 16 x n. a is a descriptor or four registers. Rows of b in
 // memory run along the 16, or with kTransposeB along n.
 SKIPTILE_WGMMA_BOTH_TYPES(64, 32, 32, 33, 34, 35, 36, 37, 38)
+SKIPTILE_WGMMA_BOTH_TYPES(80, 40, 40, 41, 42, 43, 44, 45, 46)
+SKIPTILE_WGMMA_BOTH_TYPES(96, 48, 48, 49, 50, 51, 52, 53, 54)
 SKIPTILE_WGMMA_BOTH_TYPES(128, 64, 64, 65, 66, 67, 68, 69, 70)
+SKIPTILE_WGMMA_BOTH_TYPES(192, 96, 96, 97, 98, 99, 100, 101, 102)
+SKIPTILE_WGMMA_BOTH_TYPES(256, 128, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace skiptile::ptx

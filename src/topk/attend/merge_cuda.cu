@@ -9,18 +9,7 @@ namespace {
 constexpr int kThreadSplits = 16;
 constexpr int kMaxParts = AttendPlan::kMaxSplits / kThreadSplits;
 
-struct Partial {
-  float origin = -FLT_MAX;
-  float total = 0;
-  float sum = 0;
-
-  __device__ void add(Partial other) {
-    const float larger = fmaxf(origin, other.origin);
-    const float own = engine::fast_exp2(origin - larger);
-    const float theirs = engine::fast_exp2(other.origin - larger);
-    *this = {larger, total * own + other.total * theirs, sum * own + other.sum * theirs};
-  }
-};
+using Partial = engine::Partial<1>;
 
 // The grid counts (slot, token, head). A block's x is the channel, and its y a part of the splits.
 __global__ void __launch_bounds__(kMaxHeadDim* kMaxParts, 1)
@@ -44,27 +33,26 @@ __global__ void __launch_bounds__(kMaxHeadDim* kMaxParts, 1)
     const int split = threadIdx.y * kThreadSplits + at;
     if (split >= plan.splits) continue;
     const engine::LogSum sum = sums[split];
-    splits[at] = {sum.origin, sum.total, outputs[split * head_dim]};
+    splits[at] = {sum, {outputs[split * head_dim]}};
   }
   Partial merged;
 #pragma unroll
   for (const Partial& split : splits) {
-    merged.add({split.origin, split.total, split.sum * split.total});  // it was normalised
+    merged.add({split.weights, {split.sums[0] * split.weights.total}});  // it was normalised
   }
-  parts[threadIdx.y][threadIdx.x] = {merged.origin, merged.total, merged.sum};
+  parts[threadIdx.y][threadIdx.x] = {merged.weights.origin, merged.weights.total, merged.sums[0]};
   __syncthreads();
   if (threadIdx.y != 0) return;
   for (int part = 1; part < blockDim.y; ++part) {
     const float3 other = parts[part][threadIdx.x];
-    merged.add({other.x, other.y, other.z});
+    merged.add({{other.x, other.y}, {other.z}});
   }
   const Heads& out = params.out;
   store_float(out.data, params.dtype,
               params.query_offset(out, tile, token, head) + threadIdx.x * out.channel_stride,
-              merged.total == 0 ? 0.0F : merged.sum / merged.total);
+              merged.sums[0] * merged.weights.normaliser());
   if (threadIdx.x != 0) return;
-  params.store_lse(params.query_offset(params.lse, tile, token, head),
-                   merged.origin + __log2f(merged.total));
+  params.store_lse(params.query_offset(params.lse, tile, token, head), merged.weights.log2());
 }
 
 }  // namespace

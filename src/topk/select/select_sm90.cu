@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     seen[half] = lesser(params.rules.windows_in(place.tile.first_position + token + 1), keys.end) -
                  keys.begin;
   }
-  engine::OnlineSoftmax softmax;
+  engine::OnlineSoftmax<kType> softmax;
   float logits[kKeys / 2];
   ring.walk(
       [&](ptx::MatrixDescriptor tile) {

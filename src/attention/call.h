@@ -1,0 +1,66 @@
+// What the four attention operations share: their common options, outputs and workspace.
+#pragma once
+
+#include "attention/forward/forward.h"
+#include "skiptile/attention.h"
+
+namespace skiptile::attention {
+
+// Where the parts of a workspace begin. It follows from shapes alone, never from the GPU.
+struct WorkspacePlan {
+  size_t segments_at;
+  size_t first_tiles_at;
+  size_t key_marks_at;
+  size_t partials_at;
+  size_t bytes;
+
+  // For a call whose shape and sequences are set. `tables` says whether it finds segments.
+  WorkspacePlan(Device device, Shape shape, const SequenceMask& sequences, bool tables);
+};
+
+class Call {
+ public:
+  // For q, k and v that have been checked. Packed ones have three dimensions.
+  template <class Options>
+  Call(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+       const Options& options)
+      : Call(check, q, k, v, options.scale, options.lse, options.sinks) {
+    set_reach(options.causal, options.window);
+    set_softcap(options.softcap);
+  }
+
+  EngineCall& engine() { return engine_; }
+  const Shape& shape() const { return engine_.shape; }
+  SequenceMask& sequences() { return engine_.mask.sequences; }
+
+  void set_mask(const Tensor& mask);
+
+  // `inputs` are the tensors besides q and the sinks.
+  void run_into(const Tensor& out, Workspace workspace, std::initializer_list<Argument> inputs);
+
+ private:
+  Call(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+       std::optional<float> scale, const std::optional<Tensor>& lse,
+       const std::optional<Tensor>& sinks);
+
+  void set_reach(bool causal, SlidingWindow window);
+  void set_softcap(std::optional<float> softcap);
+  void scale_before_softmax();
+  void bind_outputs(const Tensor& out);
+  // Returns the part that is used.
+  Tensor bind_workspace(Workspace workspace);
+
+  const Checker& check_;
+  const Tensor& q_;
+  const std::optional<Tensor>& lse_;
+  const std::optional<Tensor>& sinks_;
+  double scale_;  // without its sign
+  EngineCall engine_;
+};
+
+// With a batch dimension, if it is packed.
+inline Tensor batched(const Tensor& tensor) {
+  return tensor.rank == 3 ? tensor.unsqueezed(0) : tensor;
+}
+
+}  // namespace skiptile::attention

@@ -1,0 +1,42 @@
+// The host's side of the engine's Hopper kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "attention/forward/forward.h"
+#include "attention/forward/tilings.h"
+
+namespace skiptile::attention {
+
+enum Operand { kK, kV };
+
+struct TensorMaps {
+  CUtensorMap keys[2][2];  // [placed][operand]
+  CUtensorMap queries;
+};
+
+// What the kernel needs besides EngineParams.
+struct HopperParams {
+  int jobs;
+  int box_keys;  // a tile of pages takes several boxes
+  bool has_query_map;
+  bool draws;  // jobs come from the counter
+};
+
+struct HopperPlan : HopperChoice {
+  TensorMaps maps;
+  HopperParams params;
+  int blocks;
+};
+
+// None if TMA cannot address k or v.
+std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCall& call);
+
+void launch_hopper(const Context& context, const EngineCall& call, const HopperPlan& plan);
+
+// Each dtype is compiled in a file of its own. `early` lets it start under the kernel ahead.
+template <DType kType>
+void launch_hopper_kernel(const Context& context, const EngineParams& params,
+                          const HopperPlan& plan, bool early);
+
+}  // namespace skiptile::attention

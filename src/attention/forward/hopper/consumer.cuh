@@ -1,0 +1,181 @@
+// A warpgroup that attends with 64 of a job's rows.
+#pragma once
+
+#include "attention/forward/hopper/storage.cuh"
+#include "attention/forward/row_tile.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace skiptile::attention::hopper {
+
+template <DType kType, class T>
+class Consumer {
+ public:
+  __device__ Consumer(const EngineParams& params, Storage<T>& shared, int group)
+      : params_(params), shared_(shared), group_(group) {}
+
+  __device__ __forceinline__ void run() {
+    if (group_ == T::kConsumers - 1) pass_turn();
+    for (ptx::RingPosition<2> slot;; slot.advance()) {
+      Job& job = shared_.jobs[slot.stage];
+      job.planned.wait(slot.parity);
+      const int key_tiles = __shfl_sync(gpu::kAllLanes, job.key_tiles, 0);
+      if (key_tiles < 0) return;
+      job.has_queries.wait(slot.parity);
+      if (64 * group_ < __shfl_sync(gpu::kAllLanes, params_.row_count(job.work), 0)) {
+        Softmax softmax;
+        Sums sums = {};
+        QueryTile& q = shared_.queries(slot.stage);
+        if (key_tiles > 0) attend(job.work, q, key_tiles, softmax, sums);
+        store_rows(params_, job.work, softmax, sums, q, first_row());
+      } else {
+        stand_by(key_tiles);
+      }
+      job.done.arrive_as_warp();
+    }
+  }
+
+ private:
+  using QueryTile = typename T::QueryTile;
+  using KeyTileData = typename T::KeyTileData;
+  using ValueTileData = typename T::ValueTileData;
+  using Softmax = OnlineSoftmax<kType>;
+  using Logits = float[T::kKeys / 2];
+  using Weights = uint32_t[T::kKeys / 4];
+  using Sums = float[T::kValueDim / 2];
+  static constexpr int kSteps = T::kHeadDim / 16;
+
+  // Each turn issues the product with this tile's K and the last tile's V. The softmax of the first
+  // then overlaps the second, and the other warpgroups' turns.
+  __device__ __forceinline__ void attend(const Work& work, const QueryTile& q, int key_tiles,
+                                         Softmax& softmax, Sums& sums) {
+    if constexpr (T::kQInRegisters) {
+      const uint32_t at =
+          ptx::shared_address(&q) + q.offset(first_row() + lane_index() % 16, lane_index() / 16);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        ptx::load_matrices(q_parts_ + 4 * step, q.along(at, step));
+    }
+    Logits logits;
+    Weights weights;
+    shared_.k_ring.full[k_.stage].wait(k_.parity);
+    multiply_keys(q, logits);
+    weigh<0>(work, logits, softmax);
+    pack_weights<kType>(logits, weights);
+    if (key_tiles > 1) shared_.k_ring.full[k_.stage].wait(k_.parity);
+
+#pragma unroll 1
+    for (int tile = 1; tile < key_tiles; ++tile) {
+      await_turn();
+      multiply_keys(q, logits);
+      multiply_values(weights, sums);
+      pass_turn();
+      const bool moved = weigh<1>(work, logits, softmax);
+      // Waiting here also keeps ptxas from moving the wait for V's product above the exponentials.
+      if (tile + 1 < key_tiles) shared_.k_ring.full[k_.stage].wait(k_.parity);
+      finish_values(weights, sums);
+      if (moved) softmax.rescale(sums);
+      pack_weights<kType>(logits, weights);
+    }
+    multiply_values(weights, sums);
+    finish_values(weights, sums);
+  }
+
+  // A warpgroup without rows keeps the rings and the turns going, and leaves the tensor cores
+  // alone.
+  __device__ __forceinline__ void stand_by(int key_tiles) {
+#pragma unroll 1
+    for (int tile = 0; tile < key_tiles; ++tile) {
+      shared_.k_ring.full[k_.stage].wait(k_.parity);
+      shared_.k_ring.empty[k_.stage].arrive_as_warp();
+      k_.advance();
+      if (tile > 0) {
+        await_turn();
+        pass_turn();
+      }
+      shared_.v_ring.full[v_.stage].wait(v_.parity);
+      shared_.v_ring.empty[v_.stage].arrive_as_warp();
+      v_.advance();
+    }
+  }
+
+  __device__ __forceinline__ void multiply_keys(const QueryTile& q, Logits& logits) {
+    // A zero that seems to change, or ptxas would keep a wide head's descriptors on the stack.
+    const uint32_t zero = T::kHeadDim > 128 ? k_.stage / 256 : 0;
+    const ptx::MatrixDescriptor queries(ptx::shared_address(&q) + 64 * group_ * q.kRowBytes + zero);
+    const ptx::MatrixDescriptor keys(ptx::shared_address(&shared_.k[k_.stage]));
+    const auto issue = [&](int step, auto accumulate) {
+      const uint64_t b = keys.at(KeyTileData::along(0, step));
+      if constexpr (T::kQInRegisters) {
+        ptx::wgmma<kType, accumulate.value, false>(logits, q_parts_ + 4 * step, b);
+      } else {
+        ptx::wgmma<kType, accumulate.value>(logits, queries.at(QueryTile::along(0, step)), b);
+      }
+    };
+    ptx::wgmma_fence();
+    issue(0, std::false_type{});
+#pragma unroll
+    for (int step = 1; step < kSteps; ++step) issue(step, std::true_type{});
+    ptx::wgmma_commit();
+  }
+
+  // Waits for the logits, with kPending later products still in flight.
+  template <int kPending>
+  __device__ __forceinline__ bool weigh(const Work& work, Logits& logits, Softmax& softmax) {
+    const TileRules& rules = shared_.rules[k_.stage];
+    const int steps = rules.steps;
+    ptx::wgmma_wait<kPending>();
+    ptx::pin(logits);
+    if (steps != 0)
+      apply_rules<kType, T::kScales>(logits, params_, work, rules, steps, first_row());
+    shared_.k_ring.empty[k_.stage].arrive_as_warp();
+    k_.advance();
+    const bool moved = softmax.weigh(logits, params_.log2_scale);
+    ptx::pin(logits);
+    return moved;
+  }
+
+  __device__ __forceinline__ void multiply_values(Weights& weights, Sums& sums) {
+    shared_.v_ring.full[v_.stage].wait(v_.parity);
+    const ptx::MatrixDescriptor values(ptx::shared_address(&shared_.v[v_.stage]),
+                                       ValueTileData::kPanelBytes);
+    ptx::pin(weights);
+    ptx::pin(sums);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < T::kKeys / 16; ++step) {
+      ptx::wgmma<kType, true, true>(sums, weights + 4 * step,
+                                    values.at(16 * step * ValueTileData::kRowBytes));
+    }
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void finish_values(Weights& weights, Sums& sums) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(weights);
+    ptx::pin(sums);
+    shared_.v_ring.empty[v_.stage].arrive_as_warp();
+    v_.advance();
+  }
+
+  // Named barrier 1 + g joins warpgroup g with the one whose turn comes before.
+  __device__ __forceinline__ void await_turn() const {
+    if constexpr (T::kConsumers > 1) ptx::named_barrier_sync(1 + group_, 2 * kWarpgroupThreads);
+  }
+  __device__ __forceinline__ void pass_turn() const {
+    const int next = group_ + 1 == T::kConsumers ? 0 : group_ + 1;
+    if constexpr (T::kConsumers > 1) ptx::named_barrier_arrive(1 + next, 2 * kWarpgroupThreads);
+  }
+
+  __device__ __forceinline__ static int first_row() {
+    return (threadIdx.x - kWarpgroupThreads) / gpu::kWarpSize * 16;
+  }
+
+  const EngineParams& params_;
+  Storage<T>& shared_;
+  const int group_;
+  ptx::RingPosition<T::kKeyStages> k_;
+  ptx::RingPosition<T::kValueStages> v_;
+  uint32_t q_parts_[4 * kSteps];
+};
+
+}  // namespace skiptile::attention::hopper

@@ -1,0 +1,95 @@
+// What the roles of a Hopper block share.
+#pragma once
+
+#include "attention/forward/hopper.cuh"
+#include "attention/forward/tile_rules.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/swizzled_tile.cuh"
+
+namespace skiptile::attention::hopper {
+
+using ptx::Barrier;
+using ptx::kWarpgroupThreads;
+
+// An entry of kHopperTilings.
+template <int kIndex>
+struct Tiling {
+  static constexpr HopperTiling kEntry = kHopperTilings[kIndex];
+  static constexpr int kHeadDim = kEntry.head_dim;
+  static constexpr int kValueDim = kEntry.value_dim;
+  static constexpr int kConsumers = kEntry.consumers;
+  static constexpr int kKeys = kEntry.keys;
+  static constexpr int kKeyStages = kEntry.k_stages;
+  static constexpr int kValueStages = kEntry.v_stages;
+  static constexpr int kQueryBuffers = kEntry.q_buffers;
+  static constexpr bool kQInRegisters = kEntry.q_in_registers;
+  static constexpr bool kScales = kEntry.scales_logits;
+  static constexpr int kRows = kEntry.rows();
+  static constexpr int kBlocksPerMultiprocessor = kEntry.blocks_per_multiprocessor();
+  static_assert(kValueDim <= kHeadDim, "the output leaves through the tile of q");
+
+  static constexpr int kConsumerWarps = 4 * kConsumers;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr bool kSharesRegisters = kThreads * kBlocksPerMultiprocessor > 256;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kConsumers == 2 ? 232 : 216;
+
+  using QueryTile = gpu::SwizzledTile<kRows, round_up(kHeadDim, 64)>;
+  using KeyTileData = gpu::SwizzledTile<kKeys, round_up(kHeadDim, 64)>;
+  using ValueTileData = gpu::SwizzledTile<kKeys, round_up(kValueDim, 64)>;
+};
+
+// A job on its way through a block. There are two, so the next is ready in time.
+struct Job {
+  Work work;
+  int key_tiles;  // -1 ends the block
+  Barrier planned;
+  Barrier has_queries;
+  Barrier ending;  // its last tiles are being loaded
+  Barrier done;
+};
+
+template <int kStages_>
+struct RingBarriers {
+  static constexpr int kStages = kStages_;
+
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  __device__ void init(int readers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(readers);
+    }
+  }
+};
+
+template <class T>
+struct Storage {
+  typename T::QueryTile q[T::kQueryBuffers];
+  typename T::KeyTileData k[T::kKeyStages];
+  typename T::ValueTileData v[T::kValueStages];
+  TileRules rules[T::kKeyStages];
+  RingBarriers<T::kKeyStages> k_ring;
+  RingBarriers<T::kValueStages> v_ring;
+  Barrier landed;  // a tile of v that its loader has yet to clean
+  Job jobs[2];
+
+  __device__ void init_barriers() {
+    for (Job& job : jobs) {
+      job.planned.init(1);
+      job.has_queries.init(1);
+      job.ending.init(1);
+      job.done.init(T::kConsumerWarps + 2);
+    }
+    k_ring.init(T::kConsumerWarps);
+    v_ring.init(T::kConsumerWarps);
+    landed.init(1);
+    ptx::fence_for_async_reads();
+  }
+
+  __device__ typename T::QueryTile& queries(int slot) { return q[slot % T::kQueryBuffers]; }
+};
+
+}  // namespace skiptile::attention::hopper

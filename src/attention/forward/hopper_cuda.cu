@@ -1,0 +1,63 @@
+#include "attention/forward/hopper.cuh"
+#include "attention/forward/key_map.cuh"
+#include "cuda/launch.cuh"
+
+namespace skiptile::attention {
+namespace {
+
+bool map_keys(const EngineCall& call, int box_keys, TensorMaps& maps) {
+  const Heads* operands[2][2] = {{&call.k, &call.v}, {&call.placed_k, &call.placed_v}};
+  Shape shape = call.shape;
+  if (call.paged()) shape.batch = call.paging.pages;
+  for (int placed = 0; placed <= (call.mask.kind == Mask::Kind::kBand); ++placed) {
+    for (const int operand : {kK, kV}) {
+      shape.head_dim = operand == kK ? call.shape.head_dim : call.shape.value_dim;
+      if (!make_key_map(*operands[placed][operand], shape, box_keys, maps.keys[placed][operand])) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+// Its coordinates are (channel, head, token, batch), so that a box has the order of a tile's rows.
+bool map_queries(const EngineCall& call, const TileSize& tile, CUtensorMap& map) {
+  const Heads& q = call.q;
+  const Shape& shape = call.shape;
+  if (!q.vector_rows || call.negate_q) return false;
+  const auto made = gpu::make_tensor_map({q.data,
+                                          {shape.head_dim, shape.heads, shape.queries, shape.batch},
+                                          {q.head_stride, q.token_stride, q.batch_stride}},
+                                         tile.heads.value(), tile.queries);
+  if (made) map = *made;
+  return made.has_value();
+}
+
+}  // namespace
+
+std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCall& call) {
+  const int multiprocessors = gpu::device_info(context.device).multiprocessors;
+  const auto choice = choose_hopper_tiling(call.shape, call.mask, multiprocessors, call.limits());
+  if (!choice) return std::nullopt;
+  HopperPlan plan{*choice};
+  const TileSize& tile = plan.schedule.tile;
+  const int box_keys = call.paged() ? tile.key_alignment : tile.keys;
+  if (!map_keys(call, box_keys, plan.maps)) return std::nullopt;
+  const int jobs = plan.schedule.jobs();
+  plan.blocks =
+      lesser(jobs, multiprocessors * kHopperTilings[plan.tiling].blocks_per_multiprocessor());
+  plan.params = {jobs, box_keys, map_queries(call, tile, plan.maps.queries),
+                 plan.schedule.uneven && jobs > plan.blocks};
+  return plan;
+}
+
+void launch_hopper(const Context& context, const EngineCall& call, const HopperPlan& plan) {
+  const bool clears = plan.params.draws && !call.needs_preparing();
+  if (clears)
+    gpu::check_cuda(cudaMemsetAsync(call.next_job, 0, sizeof(int), gpu::stream_of(context)));
+  with_half_type(call.dtype, [&](auto type) {
+    launch_hopper_kernel<type.value>(context, call, plan, !clears);
+  });
+}
+
+}  // namespace skiptile::attention

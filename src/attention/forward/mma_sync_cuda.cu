@@ -1,0 +1,137 @@
+// A block of four warps takes one job. V loads during the product with K, and the next K during the
+// product with V.
+#include "attention/forward/mma_sync.cuh"
+#include "attention/forward/row_tile.cuh"
+#include "attention/forward/tile_rules.cuh"
+#include "attention/forward/warp_attention.cuh"
+#include "cuda/early_launch.cuh"
+
+namespace skiptile::attention {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * gpu::kWarpSize;
+constexpr int kBlocksPerMultiprocessor = 2;
+
+template <int kColumns_, int kStacks_>
+struct Tiling {
+  static constexpr int kColumns = kColumns_;
+  static constexpr int kStacks = kStacks_;
+  static constexpr int kRows = kWarps * kStacks * 16;
+  static constexpr int kKeys = kColumns > 128 ? 32 : 64;
+
+  struct Storage {
+    gpu::SwizzledTile<kRows, kColumns> q;
+    gpu::SwizzledTile<kKeys, kColumns> k;
+    gpu::SwizzledTile<kKeys, kColumns> v;
+    Work work;
+  };
+};
+
+// Starts to load a tile of k or v. Keys that no row sees read as zeros.
+template <class Tile>
+__device__ __forceinline__ void load_keys(Tile& buffer, const EngineParams& params,
+                                          const Work& work, const KeyTile& tile,
+                                          const Heads& tensor, int channels) {
+  if (!params.paged() && !tile.mixed) {
+    load_tile<kThreads, 8>(
+        buffer, {tensor, work.batch, work.kv_head, channels}, threadIdx.x,
+        [&](int row) { return tile.window.keys.holds(row) ? tile.begin + row : -1; });
+    return;
+  }
+  load_rows<kThreads, 2>(buffer, tensor, channels, false, threadIdx.x, [&](int row) {
+    if (is_masked_out(params, work, tile, row)) return RowPlace{};
+    const auto [outer, token] = params.slot_of(work, tile.begin + row);
+    return RowPlace{tensor.offset(outer, token, work.kv_head), outer >= 0};
+  });
+}
+
+template <DType kType, class T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    attend(const __grid_constant__ EngineParams params) {
+  auto& shared = gpu::shared_storage<typename T::Storage>();
+  Work& work = shared.work;
+  gpu::await_previous_kernel();
+  if (threadIdx.x == 0) params.plan(blockIdx.x, work);
+  __syncthreads();
+  if (work.queries.size() <= 0) return;
+
+  const int first_row = threadIdx.x / gpu::kWarpSize * T::kStacks * 16;
+  const bool has_rows = T::kStacks > 1 || first_row < params.row_count(work);
+  load_queries<kThreads>(shared.q, params, work, threadIdx.x);
+  KeyTiles tiles(work, T::kKeys);
+  KeyTile tile{};
+  const auto load_next_keys = [&] {
+    if (!tiles.next(tile)) return false;
+    narrow_to_mask<T::kKeys>(params, work, tile);
+    load_keys(shared.k, params, work, tile, params.keys(work), params.shape.head_dim);
+    return true;
+  };
+
+  WarpAttention<kType, T::kColumns, T::kStacks, T::kKeys> warp;
+  bool more = load_next_keys();
+  await_tile();
+  while (more) {
+    load_keys(shared.v, params, work, tile, params.values(work), params.shape.value_dim);
+    if (has_rows) {
+      warp.multiply_keys(shared.q, first_row, shared.k);
+      const TileRules rules = rules_of<T::kKeys>(params, work, tile);
+#pragma unroll
+      for (int stack = 0; stack < T::kStacks; ++stack) {
+        apply_rules<kType, T::kStacks == 1>(warp.logits[stack], params, work, rules, rules.steps,
+                                            first_row + 16 * stack);
+      }
+    }
+    await_tile();
+    more = load_next_keys();
+    if (has_rows) warp.multiply_values(shared.v, params.log2_scale);
+    await_tile();
+  }
+#pragma unroll
+  for (int stack = 0; stack < T::kStacks; ++stack) {
+    store_rows(params, work, warp.softmax[stack], warp.sums[stack], shared.q,
+               first_row + 16 * stack);
+  }
+}
+
+// Calls body(Tiling). Two stacks leave no registers for soft caps and floating masks.
+template <class Body>
+void with_tiling(const EngineParams& params, Body&& body) {
+  const SequenceMask& mask = params.mask.sequences;
+  const bool few_rows = params.mask.kind == Mask::Kind::kSequences &&
+                        int64_t{mask.longest_queries} * params.shape.group() <= 64;
+  with_tile_columns(greater(params.shape.head_dim, params.shape.value_dim), [&](auto columns) {
+    if constexpr (columns.value <= 128) {
+      if (!few_rows && mask.block_size != 64 && !params.edits.scales)
+        return body(Tiling<columns.value, 2>{});
+    }
+    body(Tiling<columns.value, 1>{});
+  });
+}
+
+}  // namespace
+
+Schedule schedule_for_mma_sync(const Context& context, const EngineCall& call) {
+  const int resident = gpu::device_info(context.device).multiprocessors * kBlocksPerMultiprocessor;
+  Schedule schedule;
+  with_tiling(call, [&]<class T>(T) {
+    // mma.sync reaches about half the rate of wgmma.
+    const float cycles =
+        2 * tensor_cycles(T::kRows * kBlocksPerMultiprocessor, T::kKeys, 2 * T::kColumns);
+    schedule = make_schedule(call.shape, call.mask, {T::kRows, T::kKeys, resident, cycles},
+                             {call.partial_bytes});
+  });
+  return schedule;
+}
+
+void launch_mma_sync(const Context& context, const EngineCall& call) {
+  with_tiling(call, [&]<class T>(T) {
+    with_half_type(call.dtype, [&](auto type) {
+      gpu::launch_chained(
+          context, call.needs_preparing(), attend<type.value, T>,
+          {gpu::grid_size(call.schedule.jobs()), kThreads, sizeof(typename T::Storage)}, call);
+    });
+  });
+}
+
+}  // namespace skiptile::attention

@@ -1,0 +1,41 @@
+#include "attention/forward/tilings.h"
+
+#include <iterator>
+
+namespace skiptile::attention {
+namespace {
+
+constexpr int kLeastPageKeys = 8;
+
+bool serves(const HopperTiling& tiling, const Shape& shape, int block_size) {
+  return tiling.head_dim >= shape.head_dim && tiling.value_dim >= shape.value_dim &&
+         block_size % tiling.rows() == 0 && block_size % tiling.keys == 0;
+}
+
+}  // namespace
+
+std::optional<HopperChoice> choose_hopper_tiling(const Shape& shape, const Mask& mask,
+                                                 int multiprocessors,
+                                                 const ScheduleLimits& limits) {
+  if (limits.page_size % kLeastPageKeys != 0) return std::nullopt;
+  std::optional<HopperChoice> best;
+  int narrowest = 0;
+  for (int index = 0; index < std::ssize(kHopperTilings); ++index) {
+    const HopperTiling& tiling = kHopperTilings[index];
+    if (!serves(tiling, shape, mask.sequences.block_size)) continue;
+    if (limits.scales_logits && !tiling.scales_logits) continue;
+    const int channels = tiling.head_dim + tiling.value_dim;
+    if (!best) narrowest = channels;
+    // A wider kernel can win only by wasting fewer rows.
+    if (channels > narrowest && kHopperTilings[best->tiling].consumers <= tiling.consumers) continue;
+    const int blocks = tiling.blocks_per_multiprocessor();
+    const float cycles = tensor_cycles(tiling.rows() * blocks, tiling.keys, channels);
+    const KernelShape kernel{tiling.rows(), tiling.keys, multiprocessors * blocks,
+                             cycles / tiling.efficiency};
+    const Schedule schedule = make_schedule(shape, mask, kernel, limits);
+    if (!best || schedule.cycles < best->schedule.cycles) best = {index, schedule};
+  }
+  return best;
+}
+
+}  // namespace skiptile::attention

@@ -1,0 +1,57 @@
+// The Hopper kernel's tile sizes, and the choice between them.
+#pragma once
+
+#include <optional>
+
+#include "attention/plan/schedule.h"
+
+namespace skiptile::attention {
+
+struct HopperTiling {
+  int head_dim;  // the most that it takes; TMA fills a smaller head with zeros
+  int value_dim;
+  int consumers;  // warpgroups, with 64 rows each
+  int keys;
+  int k_stages;
+  int v_stages;
+  int q_buffers;
+  bool q_in_registers;
+  bool scales_logits;  // it has the registers for soft caps and floating masks
+  float efficiency;    // beside the others of its head size
+
+  constexpr int rows() const { return 64 * consumers; }
+  constexpr int blocks_per_multiprocessor() const {
+    return consumers == 1 && head_dim <= 128 ? 2 : 1;
+  }
+};
+
+// Each is as large as the registers and shared memory allow. One warpgroup serves decode and blocks
+// of 64, and 128 x 128 serves blocks of 128 and short sequences.
+// clang-format off
+inline constexpr HopperTiling kHopperTilings[] = {
+    { 64,  64, 3, 128, 4, 4, 2, false, false, 0.72F},
+    { 64,  64, 2, 128, 4, 4, 2, true,  true,  0.62F},
+    { 64,  64, 1,  64, 4, 4, 2, true,  true,  0.50F},
+    { 80,  80, 3,  96, 3, 2, 2, false, false, 0.80F},
+    { 96,  96, 3,  96, 3, 2, 2, false, false, 0.88F},
+    {128, 128, 3,  64, 4, 4, 2, false, false, 0.95F},
+    {128, 128, 2, 128, 3, 2, 2, true,  false, 0.91F},
+    {128, 128, 2, 128, 3, 2, 2, false, true,  0.90F},
+    {128, 128, 1,  64, 3, 2, 2, true,  true,  0.65F},
+    {192, 128, 2,  96, 2, 2, 2, false, true,  0.90F},
+    {192, 192, 2,  96, 2, 2, 1, false, true,  0.90F},
+    {256, 256, 2,  80, 2, 2, 1, false, true,  0.95F},
+    {256, 256, 1,  64, 3, 3, 1, false, true,  0.55F},
+};
+// clang-format on
+
+struct HopperChoice {
+  int tiling;
+  Schedule schedule;
+};
+
+// The one that should be fastest. None for pages too small to be worth a copy each.
+std::optional<HopperChoice> choose_hopper_tiling(const Shape& shape, const Mask& mask,
+                                                 int multiprocessors, const ScheduleLimits& limits);
+
+}  // namespace skiptile::attention
