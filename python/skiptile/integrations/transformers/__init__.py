@@ -1,12 +1,19 @@
-"""Top-k attention and fused rotary embeddings in transformers models. See docs/transformers.md."""
+"""skiptile's kernels in transformers models. See docs/transformers.md.
+
+Importing this registers `attn_implementation="skiptile"`.
+"""
 
 import torch
+import transformers
 
 from ... import _checks
 from ...topk import Config
-from . import _rope, _topk
+from . import _exact, _masks, _rope, _topk
 
 __all__ = ["disable", "enable_fused_rope", "enable_topk"]
+
+transformers.AttentionInterface.register("skiptile", _exact.attend)
+transformers.AttentionMaskInterface.register("skiptile", _masks.make_pattern)
 
 
 def enable_topk(model: torch.nn.Module, config: Config) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import transformers
 
+EXACT = 'attn_implementation="skiptile"'  # what the errors of exact attention begin with
+
 _CACHE_NAMES = ("cache", "past_key_values")
 _LAYER_PARAMETERS = {"hidden_states", "position_embeddings", "attention_mask", *_CACHE_NAMES}
 
@@ -32,6 +34,36 @@ FOR_OTHERS = frozenset(
         "use_cache",
     }
 )
+# The same, in the models that only exact attention serves.
+FOR_OTHERS_IN_ANY_MODEL = frozenset(
+    {
+        "always_partition",
+        "cache_offset",
+        "cycle_offset",
+        "decoder_position_ids",
+        "deterministic",
+        "grid_thw",
+        "image_grid_thw",
+        "image_sizes",
+        "input_features",
+        "input_features_mask",
+        "input_ids",
+        "interpolate_pos_encoding",
+        "max_seqlen",
+        "merge_sizes",
+        "moe_mm_token_type_ids",
+        "output_hidden_states_before_downsampling",
+        "pixel_values",
+        "pixel_values_videos",
+        "position_embeddings",
+        "return_shared_kv_states",
+        "target_sizes",
+        "target_sizes_videos",
+        "video_grid_thw",
+        "vision_feature_layer",
+        "vision_feature_select_strategy",
+    }
+)
 # A layer hands these on to its attention function.
 FOR_ATTENTION = frozenset(
     {
@@ -42,6 +74,14 @@ FOR_ATTENTION = frozenset(
         "max_length_q",
         "output_attentions",
     }
+)
+# They say how to build a square mask, not who sees what.
+FOR_SQUARE_MASKS = (
+    "allow_is_bidirectional_skip",
+    "allow_is_causal_skip",
+    "config",
+    "dtype",
+    "use_vmap",
 )
 
 

@@ -11,17 +11,9 @@ from typing import Any
 import torch
 from transformers.masking_utils import causal_mask_function
 
-from ._arguments import refuse_unknown
+from ._arguments import FOR_SQUARE_MASKS, refuse_unknown
 
 MAX_DECODE_TOKENS = 64  # of topk.decode
-# They say how to build a square mask, not who sees what.
-_FOR_SQUARE_MASKS = (
-    "allow_is_bidirectional_skip",
-    "allow_is_causal_skip",
-    "config",
-    "dtype",
-    "use_vmap",
-)
 
 
 @dataclass(frozen=True)
@@ -91,7 +83,7 @@ def make_layout(
     """The function for transformers' mask interface. A static cache's `q_offset` is a tensor."""
     if local_size is not None:
         return None  # Qwen2-MoE asks for a sliding window's mask even if no layer uses it
-    refuse_unknown("enable_topk", options, _FOR_SQUARE_MASKS)
+    refuse_unknown("enable_topk", options, FOR_SQUARE_MASKS)
     if kv_offset:
         raise ValueError(
             f"enable_topk: the cache has dropped {kv_offset} tokens, but must keep all"
