@@ -38,8 +38,6 @@ def _checked_cache(
     if cache_batch_idx is not None:
         check_indices(_OPERATION, "cache_batch_idx", cache_batch_idx, q, batch)
         return Cache(k_cache, v_cache, cache_batch_idx[:, None])
-    if entries > batch:
-        return Cache(k_cache[:batch], v_cache[:batch], None)
     return Cache(k_cache, v_cache, None)
 
 

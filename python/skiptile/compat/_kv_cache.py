@@ -114,9 +114,13 @@ def attend_to_cache(
         leftpad = None
     if cache.table is not None:
         return attend(attention.paged, q, cache.k, cache.v, cache.table, lengths, **options)
+    k, v, batch = cache.k, cache.v, q.shape[0]
+    # Sliced only for reading: Inductor misplaces a written slice of an input that has an offset.
+    if k.shape[0] > batch:
+        k, v = k[:batch], v[:batch]
     if slopes is not None:
-        return dense_with_alibi(q, cache.k, cache.v, slopes, lengths, options)
+        return dense_with_alibi(q, k, v, slopes, lengths, options)
     mask = None
     if leftpad is not None:
         mask = torch.arange(cache.capacity, device=q.device) >= leftpad[:, None, None, None]
-    return attend(attention.dense, q, cache.k, cache.v, key_lengths=lengths, mask=mask, **options)
+    return attend(attention.dense, q, k, v, key_lengths=lengths, mask=mask, **options)

@@ -211,10 +211,9 @@ def test_a_graph_decodes_several_steps(device, features):
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("features", ["table rotary", "alibi index leftpad"])
+@pytest.mark.parametrize("features", ["plain", "table rotary", "alibi index leftpad"])
 def test_compiles_to_one_graph(features):
     call = call_for("cpu", features, causal=True)
-    call |= {name: call[name].clone() for name in ("k_cache", "v_cache")}
     before = on_cpu(call)
     assert_served(before, call, *torch.compile(run, fullgraph=True, backend="aot_eager")(call))
 
