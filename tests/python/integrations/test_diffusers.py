@@ -217,10 +217,13 @@ def test_a_compiled_model_takes_new_grids_and_settings(part):
 def test_blocks_compiled_as_dynamic_serve_every_size_of_video(name):
     torch.compiler.reset()
     stock = transformer(name)
-    model = enabled(stock, **ALWAYS_SPARSE)
-    for block in (*getattr(model, "blocks", ()), *getattr(model, "transformer_blocks", ())):
-        block.compile(dynamic=True, fullgraph=True, backend="aot_eager")
-    model(**inputs(name))
+    model = copy.deepcopy(enabled(stock, **ALWAYS_SPARSE))
+    for blocks in ("blocks", "transformer_blocks", "single_transformer_blocks"):
+        for block in getattr(model, blocks, ()):
+            block.compile(dynamic=True, fullgraph=True, backend="aot_eager")
+    # The compiler takes sizes that are equal in the first call to be equal in every call.
+    processor = next(each for each in model.attn_processors.values() if hasattr(each, "schedule"))
+    model(**inputs(name, frames=len(processor.schedule._state)))
     with torch.compiler.set_stance("fail_on_recompile"):
         for frames in (5, 7):
             assert_matches_masked_stock(model, stock, inputs(name, frames=frames), name)

@@ -124,6 +124,8 @@ class Schedule:
         with torch.inference_mode(False):  # an inference tensor could not be updated outside it
             self._state = torch.zeros(_WARNED_OF_DENSITY + 1, dtype=torch.float64, device="cpu")
         self._state[_LAST_TIMESTEP], self._state[_STEP] = -math.inf, -1
+        # Under dynamic=True its size would share a symbol with any equal size of the first video.
+        torch._dynamo.mark_static(self._state)
 
     def forget_grid(self) -> None:
         self._state[_FRAMES] = 0
