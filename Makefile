@@ -16,7 +16,7 @@ JOBS ?= $(shell nproc)
 # The tests that meet a dependency: the bindings, the integrations, files and the command.
 LOWEST_TESTS = test_arrays or test_bad or test_pytorch or test_process or test_released \
   or test_transformers or test_diffusers or test_compat or test_checkpoint or test_sparse_linear \
-  or test_cli or test_prune_command or test_bench_plot or test_docs
+  or test_cli or test_prune_command or test_bench_plot or test_docs or test_flash or test_sdpa
 
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8
 CUDA_HEADERS = $(dir $(realpath $(shell command -v nvcc)))../include
