@@ -105,22 +105,20 @@ class Problem:
 
     def assert_solved(self, arrays, out, lse, exact):
         """`lse` may be None. A failure starts with the problem, ready to paste."""
-        largest = self._largest_logit(arrays, out.is_cuda)
+        largest = self._largest_logit(arrays)
+        part = "out"
         try:
             assert_attends(out, exact.out, largest)
-        except pytest.fail.Exception as error:
-            pytest.fail(f"{self}: out: {error}", pytrace=False)
-        try:
             if lse is not None:
+                part = "lse"
                 assert_lse(lse, exact.lse, largest)
-        except AssertionError as error:
-            pytest.fail(f"{self}: lse: {' '.join(str(error).split())}", pytrace=False)
+        except (AssertionError, pytest.fail.Exception) as error:
+            message = f"{self}: {part}: {' '.join(str(error).split())}"
+            raise pytest.fail.Exception(message, pytrace=False) from None
 
-    def _largest_logit(self, arrays, on_gpu):
+    def _largest_logit(self, arrays):
         largest = logit_bound(arrays["q"], arrays[_key_names(arrays)[0]], self.scale)
-        if self.softcap is not None:
-            # A GPU's tanh instruction is as exact as an fp16 logit: 11 bits, not fp32's 21.
-            largest += self.softcap + on_gpu * 2**10 * min(self.softcap, largest)
+        largest += self.softcap or 0  # the cap multiplies the rounding error of its tanh
         for name in arrays.keys() & {"mask", "sinks"}:
             added = np.abs(arrays[name].astype(np.float64))
             largest += added.max(initial=0, where=added < 1e4)  # anything larger only hides
