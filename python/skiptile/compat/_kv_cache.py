@@ -4,7 +4,8 @@ PyTorch's indexing asserts on a GPU, which ends the CUDA context. So every index
 and a sequence that needed it gets a length that the attention kernel skips and reports.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ _BAD_LENGTH = -1
 _NOT_STORED = -1
 
 
-class Cache(NamedTuple):
+@dataclass(frozen=True)
+class Cache:
     """k and v are [pages, page_size, heads, head_dim]. With no table, sequence i has page i."""
 
     k: Tensor
@@ -29,7 +31,8 @@ class Cache(NamedTuple):
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
 
-class Rotary(NamedTuple):
+@dataclass(frozen=True)
+class Rotary:
     tables: tuple[Tensor, Tensor]
     pairing: str
     queries_advance: bool  # or else all of them have the position of the first new key
