@@ -13,6 +13,7 @@ enum Operand { kK, kV };
 struct TensorMaps {
   CUtensorMap keys[2][2];  // [placed][operand]
   CUtensorMap queries;
+  CUtensorMap out;
 };
 
 // What the kernel needs besides EngineParams.
@@ -20,7 +21,9 @@ struct HopperParams {
   int jobs;
   int box_keys;  // a tile of pages takes several boxes
   bool has_query_map;
-  bool draws;  // jobs come from the counter
+  bool has_out_map;
+  bool streams_keys;  // each is read once, so it should not stay in L2
+  bool draws;         // jobs come from the counter
 };
 
 struct HopperPlan : HopperChoice {

@@ -21,13 +21,11 @@ bool map_keys(const EngineCall& call, int box_keys, TensorMaps& maps) {
 }
 
 // Its coordinates are (channel, head, token, batch), so that a box has the order of a tile's rows.
-bool map_queries(const EngineCall& call, const TileSize& tile, CUtensorMap& map) {
-  const Heads& q = call.q;
-  const Shape& shape = call.shape;
-  if (!q.vector_rows || call.negate_q) return false;
-  const auto made = gpu::make_tensor_map({q.data,
-                                          {shape.head_dim, shape.heads, shape.queries, shape.batch},
-                                          {q.head_stride, q.token_stride, q.batch_stride}},
+bool map_rows(const Heads& rows, int channels, const Shape& shape, const TileSize& tile, CUtensorMap& map) {
+  if (!rows.vector_rows) return false;
+  const auto made = gpu::make_tensor_map({rows.data,
+                                          {channels, shape.heads, shape.queries, shape.batch},
+                                          {rows.head_stride, rows.token_stride, rows.batch_stride}},
                                          tile.heads.value(), tile.queries);
   if (made) map = *made;
   return made.has_value();
@@ -46,8 +44,14 @@ std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCa
   const int jobs = plan.schedule.jobs();
   plan.blocks =
       lesser(jobs, multiprocessors * kHopperTilings[plan.tiling].blocks_per_multiprocessor());
-  plan.params = {jobs, box_keys, map_queries(call, tile, plan.maps.queries),
-                 plan.schedule.uneven && jobs > plan.blocks};
+  const Shape& shape = call.shape;
+  plan.params = {
+      .jobs = jobs,
+      .box_keys = box_keys,
+      .has_query_map = !call.negate_q && map_rows(call.q, shape.head_dim, shape, tile, plan.maps.queries),
+      .has_out_map = map_rows(call.out, shape.value_dim, shape, tile, plan.maps.out),
+      .streams_keys = plan.schedule.works == int64_t{call.mask.sequences.count} * shape.kv_heads,
+      .draws = plan.schedule.uneven && jobs > plan.blocks};
   return plan;
 }
 

@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   }
 #pragma unroll
   for (int stack = 0; stack < T::kStacks; ++stack) {
-    store_rows(params, work, warp.softmax[stack], warp.sums[stack], shared.q,
-               first_row + 16 * stack);
+    const LogSum weights[2] = {warp.softmax[stack].row_sum(0), warp.softmax[stack].row_sum(1)};
+    store_rows<kType>(params, work, weights, warp.sums[stack], shared.q, first_row + 16 * stack);
   }
 }
 

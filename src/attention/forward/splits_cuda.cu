@@ -4,7 +4,7 @@
 namespace skiptile::attention {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 4;
 constexpr int kFewSplits = 4;
 constexpr int kManySplits = 16;
 
@@ -12,6 +12,7 @@ constexpr int kManySplits = 16;
 template <int kBatch>
 __global__ void __launch_bounds__(kWarps* gpu::kWarpSize, 1)
     merge_rows(const __grid_constant__ EngineParams params, const int row_blocks) {
+  gpu::let_next_kernel_start();
   __shared__ Work work;
   const Schedule& schedule = params.schedule;
   if (threadIdx.x == 0)

@@ -18,6 +18,7 @@ __device__ __forceinline__ void load_rows(gpu::SwizzledTile<kRows, kColumns>& ti
   constexpr int kRowStep = kThreads / kChunks;
   const int chunk = static_cast<unsigned>(thread) % kChunks;
   const int first_row = static_cast<unsigned>(thread) / kChunks;
+  if (kThreads % kChunks != 0 && first_row >= kRowStep) return;
   const bool has_column = 8 * chunk < head_dim;
   const auto* data = static_cast<const uint16_t*>(tensor.data);
   if (tensor.vector_rows && !negate) {

@@ -30,9 +30,15 @@ std::optional<HopperChoice> choose_hopper_tiling(const Shape& shape, const Mask&
     if (channels > narrowest && kHopperTilings[best->tiling].consumers <= tiling.consumers) continue;
     const int blocks = tiling.blocks_per_multiprocessor();
     const float cycles = tensor_cycles(tiling.rows() * blocks, tiling.keys, channels);
-    const KernelShape kernel{tiling.rows(), tiling.keys, multiprocessors * blocks,
-                             cycles / tiling.efficiency};
-    const Schedule schedule = make_schedule(shape, mask, kernel, limits);
+    KernelShape kernel{tiling.rows(), tiling.keys, multiprocessors * blocks,
+                       cycles / tiling.efficiency};
+    Schedule schedule = make_schedule(shape, mask, kernel, limits);
+    if (blocks > 1 && schedule.splits > 1 && schedule.works <= multiprocessors / 2) {
+      // One block keeps the memory busy. That leaves room for the merge to start early.
+      kernel.resident = multiprocessors;
+      kernel.tile_cycles /= static_cast<float>(blocks);
+      schedule = make_schedule(shape, mask, kernel, limits);
+    }
     if (!best || schedule.cycles < best->schedule.cycles) best = {index, schedule};
   }
   return best;

@@ -40,7 +40,8 @@ inline constexpr HopperTiling kHopperTilings[] = {
     {128, 128, 1,  64, 3, 2, 2, true,  true,  0.65F},
     {192, 128, 2,  96, 2, 2, 2, false, true,  0.90F},
     {192, 192, 2,  96, 2, 2, 1, false, true,  0.90F},
-    {256, 256, 2,  80, 2, 2, 1, false, true,  0.95F},
+    {256, 256, 2,  80, 2, 2, 1, false, false, 0.95F},
+    {256, 256, 2,  64, 3, 2, 1, false, true,  0.88F},
     {256, 256, 1,  64, 3, 3, 1, false, true,  0.55F},
 };
 // clang-format on

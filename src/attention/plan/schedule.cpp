@@ -12,7 +12,7 @@ constexpr float kPartialBytesPerCycle = 1200;
 constexpr float kLeastGainOfSplits = 1.04F;
 constexpr int kLeastSplitKeys = 256;
 constexpr int kMaxSplits = 128;
-constexpr int kLongestEvenJob = 32;  // in tiles; multiprocessors drift apart over longer ones
+constexpr float kLongestEvenCall = 1e6;  // in cycles; over more, multiprocessors drift apart
 constexpr int kCpuJobs = 16;
 
 TileSize tile_with(int heads, const SequenceMask& mask, const KernelShape& kernel, int page_size) {
@@ -55,11 +55,12 @@ KeyCounts count_keys(const Shape& shape, const Mask& mask, const TileSize& tile)
   return {std::min(most, triangle), most};
 }
 
-bool has_equal_works(const Mask& mask) {
+bool has_equal_works(const Mask& mask, const TileSize& tile) {
   const SequenceMask& sequences = mask.sequences;
   return mask.kind == Mask::Kind::kSequences && sequences.segments == nullptr &&
          !sequences.key_lengths.values.present() && !sequences.marks.present() &&
-         sequences.reach.begin == -kUnbounded && sequences.reach.end == kUnbounded;
+         (sequences.longest_queries <= tile.queries ||
+          (sequences.reach.begin == -kUnbounded && sequences.reach.end == kUnbounded));
 }
 
 }  // namespace
@@ -74,7 +75,8 @@ Schedule make_schedule(const Shape& shape, const Mask& mask, const KernelShape& 
     return static_cast<float>(tiles) * kernel.tile_cycles + kJobCycles;
   };
   const auto waves = [&](int jobs) { return static_cast<float>(ceil_div(jobs, kernel.resident)); };
-  best.uneven = !has_equal_works(mask) || keys.most > int64_t{kLongestEvenJob} * kernel.keys;
+  best.uneven = !has_equal_works(mask, best.tile) ||
+                waves(best.works) * job_cycles(keys.most, 1) > kLongestEvenCall;
 
   // Works of many lengths run longest first, so their last wave has no gap to fill.
   const bool alike = !mask.sequences.ragged && keys.mean * 5 >= keys.most * 4;

@@ -31,6 +31,13 @@ __device__ __forceinline__ void store_matrices_transposed(uint32_t address, uint
                : "memory");
 }
 
+// The reverse of load_matrices(). Hopper only.
+__device__ __forceinline__ void store_matrices(uint32_t address, uint4 parts) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(parts.x), "r"(parts.y), "r"(parts.z), "r"(parts.w)
+               : "memory");
+}
+
 // d[0..4) += a[0..4) * b[0..2): 16 x 16 times 16 x 8.
 template <DType kType>
 __device__ __forceinline__ void mma(float* d, const uint32_t* a, const uint32_t* b) {

@@ -70,11 +70,12 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 }
 
 // Writes the part of a box that lies inside the tensor.
-__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from, int x, int y) {
+__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from, int x, int y,
+                                          int z = 0, int w = 0) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, 0, 0}], [%1];"
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
       " cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(from), "r"(x), "r"(y)
+      "r"(from), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }
 

@@ -15,7 +15,7 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     if (group_ == T::kConsumers - 1) pass_turn();
-    for (ptx::RingPosition<2> slot;; slot.advance()) {
+    for (JobPosition<T> slot;; slot.advance()) {
       Job& job = shared_.jobs[slot.stage];
       job.planned.wait(slot.parity);
       const int key_tiles = __shfl_sync(gpu::kAllLanes, job.key_tiles, 0);
@@ -24,13 +24,15 @@ class Consumer {
       if (64 * group_ < __shfl_sync(gpu::kAllLanes, params_.row_count(job.work), 0)) {
         Softmax softmax;
         Sums sums = {};
-        QueryTile& q = shared_.queries(slot.stage);
+        QueryTile& q = shared_.q[slot.buffer];
         if (key_tiles > 0) attend(job.work, q, key_tiles, softmax, sums);
-        store_rows(params_, job.work, softmax, sums, q, first_row());
+        const LogSum weights[2] = {softmax.row_sum(0), softmax.row_sum(1)};
+        store_rows<kType>(params_, job.work, weights, sums, q, first_row(), job.stored_by_map);
+        if (job.stored_by_map) ptx::fence_for_async_reads();
       } else {
         stand_by(key_tiles);
       }
-      job.done.arrive_as_warp();
+      job.staged.arrive_as_warp();
     }
   }
 

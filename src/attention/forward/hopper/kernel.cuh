@@ -30,6 +30,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
       feed_ring<T, kK>(params, maps, launch, shared, shared.k, shared.k_ring);
     } else if (warp == 2) {
       feed_ring<T, kV>(params, maps, launch, shared, shared.v, shared.v_ring);
+    } else {
+      store_jobs(maps, shared);
     }
   } else {
     if constexpr (T::kSharesRegisters) ptx::claim_registers<T::kConsumerRegisters>();

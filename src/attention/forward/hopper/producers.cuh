@@ -1,5 +1,5 @@
 // The planner draws the next job, plans its keys and loads its rows of q. Two loaders walk the key
-// tiles and feed the rings of K and V. Each is one warp.
+// tiles and feed the rings of K and V. The storer sends finished rows out. Each is one warp.
 #pragma once
 
 #include "attention/forward/hopper/storage.cuh"
@@ -15,12 +15,19 @@ inline constexpr int kLeadTiles = 16;
 
 template <class Tile>
 __device__ __forceinline__ void load_panels(Tile& tile, int row, const CUtensorMap& map,
-                                            Barrier& arrived, int y, int z, int w) {
+                                            Barrier& arrived, int3 at, bool read_once) {
   const uint32_t to = ptx::shared_address(&tile) + row * Tile::kRowBytes;
+  const auto load_with = [&](auto load) {
 #pragma unroll
-  for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::load_box(to + panel * Tile::kPanelBytes, map, arrived, panel * Tile::kPanelColumns, y, z,
-                  w);
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      load(to + panel * Tile::kPanelBytes, map, arrived, panel * Tile::kPanelColumns, at.x, at.y,
+           at.z);
+    }
+  };
+  if (read_once) {
+    load_with([](auto&&... box) { ptx::stream_box(box...); });
+  } else {
+    load_with([](auto&&... box) { ptx::load_box(box...); });
   }
 }
 
@@ -34,7 +41,8 @@ __device__ __forceinline__ void fetch_queries(const EngineParams& params, const 
     const int rows = params.schedule.tile.queries * params.schedule.tile.heads.value();
     ptx::fence_for_async_reads();  // the last output went through this tile
     job.has_queries.arrive_expecting(rows * tile.kPanels * tile.kRowBytes);
-    load_panels(tile, 0, maps.queries, job.has_queries, work.head, work.queries.begin, work.batch);
+    load_panels(tile, 0, maps.queries, job.has_queries, {work.head, work.queries.begin, work.batch},
+                true);
     return;
   }
   load_queries<gpu::kWarpSize>(tile, params, work, lane_index());
@@ -42,6 +50,21 @@ __device__ __forceinline__ void fetch_queries(const EngineParams& params, const 
   ptx::wait_for_copies<0>();
   ptx::fence_for_async_reads();
   job.has_queries.arrive_as_warp();
+}
+
+// Or each step of the walks would wait for L2.
+template <int kKeys>
+__device__ __forceinline__ void prefetch_marks(const Work& work) {
+  constexpr int kSectorBytes = 32;
+  const KeyMarks& marks = work.marks;
+  if (marks.bytes == nullptr || work.run_count == 0) return;
+  const KeyRun& run = work.runs[0];
+  const int end = (run.first_key + run.tiles * kKeys) >> marks.shift;
+#pragma unroll 1
+  for (int mark = (run.first_key >> marks.shift) + lane_index() * kSectorBytes; mark < end;
+       mark += gpu::kWarpSize * kSectorBytes) {
+    ptx::prefetch_to_l1(marks.bytes + mark * marks.stride);
+  }
 }
 
 template <class T>
@@ -52,12 +75,11 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, const Tens
   gpu::await_previous_kernel();
   if (params.schedule.partials() != 0) gpu::let_next_kernel_start();
   int index = -1;
-  for (uint32_t count = 0;; ++count) {
-    Job& job = shared.jobs[count % 2];
-    Job& previous = shared.jobs[1 - count % 2];
-    const uint32_t previous_parity = (count - 1) / 2 % 2;  // for the first job, 1 passes at once
-    job.done.wait((count / 2 % 2) ^ 1);
-    if (launch.draws) previous.ending.wait(previous_parity);
+  for (JobPosition<T> slot;; slot.advance()) {
+    Job& job = shared.jobs[slot.stage];
+    job.done.wait(slot.parity ^ 1);
+    const auto previous = slot.back(1);
+    if (launch.draws) shared.jobs[previous.stage].ending.wait(previous.parity);
     if (lane_index() == 0) {
       do {
         index = index < 0 ? blockIdx.x
@@ -67,14 +89,50 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, const Tens
     }
     const bool finished = __shfl_sync(gpu::kAllLanes, index, 0) >= launch.jobs;
     __syncwarp();
-    const int key_tiles = finished ? -1 : KeyTiles(job.work, T::kKeys).count();
-    if (lane_index() == 0) job.key_tiles = key_tiles;
+    const Work& work = job.work;
+    if (!finished) prefetch_marks<T::kKeys>(work);
+    const int key_tiles = finished ? -1 : KeyTiles(work, T::kKeys).count();
+    if (lane_index() == 0) {
+      job.key_tiles = key_tiles;
+      // TMA cuts a box off at the tensor's edge, but not at a sequence's.
+      job.stored_by_map = launch.has_out_map && !work.placed && work.partial < 0 &&
+                          (work.queries.size() == params.schedule.tile.queries ||
+                           work.queries.end == params.shape.queries);
+    }
     job.planned.arrive_as_warp();
     if (finished) return;
 
-    if (T::kQueryBuffers == 1) previous.done.wait(previous_parity);
-    fetch_queries<T>(params, maps, launch, job, shared.queries(count % 2));
+    if (T::kQueryBuffers == 1 && launch.has_query_map && lane_index() < T::QueryTile::kPanels) {
+      ptx::prefetch_box(maps.queries, lane_index() * T::QueryTile::kPanelColumns, work.head,
+                        work.queries.begin, work.batch);
+    }
+    const auto last_user = slot.back(T::kQueryBuffers);
+    shared.jobs[last_user.stage].done.wait(last_user.parity);
+    fetch_queries<T>(params, maps, launch, job, shared.q[slot.buffer]);
     __syncwarp();
+  }
+}
+
+// Blocks tend to finish their jobs together. If consumers stored the rows, they would wait for L2.
+template <class T>
+__device__ __forceinline__ void store_jobs(const TensorMaps& maps, Storage<T>& shared) {
+  using Tile = typename T::QueryTile;
+  for (JobPosition<T> slot;; slot.advance()) {
+    Job& job = shared.jobs[slot.stage];
+    job.planned.wait(slot.parity);
+    if (job.key_tiles < 0) return;
+    job.staged.wait(slot.parity);
+    if (job.stored_by_map && lane_index() == 0) {
+      const Work& work = job.work;
+#pragma unroll
+      for (int panel = 0; panel < T::ValueTileData::kPanels; ++panel) {
+        ptx::store_box(maps.out,
+                       ptx::shared_address(&shared.q[slot.buffer]) + panel * Tile::kPanelBytes,
+                       panel * Tile::kPanelColumns, work.head, work.queries.begin, work.batch);
+      }
+      ptx::wait_for_store_reads();
+    }
+    job.done.arrive_as_warp();
   }
 }
 
@@ -107,7 +165,7 @@ __device__ __forceinline__ void feed_ring(const EngineParams& params, const Tens
   if (lane_index() == 0) ptx::prefetch_map(maps.keys[0][kOperand]);
   ptx::RingPosition<kStages> ring;
   uint32_t landed_parity = 0;
-  for (ptx::RingPosition<2> slot;; slot.advance()) {
+  for (JobPosition<T> slot;; slot.advance()) {
     Job& job = shared.jobs[slot.stage];
     job.planned.wait(slot.parity);
     int left = job.key_tiles;
@@ -130,8 +188,8 @@ __device__ __forceinline__ void feed_ring(const EngineParams& params, const Tens
       }
       __syncwarp();
       if (row < T::kKeys) {
-        load_panels(tiles[ring.stage], row, maps.keys[work.placed][kOperand], arrived, token,
-                    work.kv_head, outer);
+        load_panels(tiles[ring.stage], row, maps.keys[work.placed][kOperand], arrived,
+                    {token, work.kv_head, outer}, launch.streams_keys);
       }
       __syncwarp();
       if (cleans) {

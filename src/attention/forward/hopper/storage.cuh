@@ -40,13 +40,18 @@ struct Tiling {
   using ValueTileData = gpu::SwizzledTile<kKeys, round_up(kValueDim, 64)>;
 };
 
-// A job on its way through a block. There are two, so the next is ready in time.
+// Enough that the loaders can run into the next job while the last is still being stored.
+inline constexpr int kJobSlots = 3;
+
+// A job on its way through a block.
 struct Job {
   Work work;
   int key_tiles;  // -1 ends the block
+  bool stored_by_map;
   Barrier planned;
   Barrier has_queries;
   Barrier ending;  // its last tiles are being loaded
+  Barrier staged;  // the consumers have finished it
   Barrier done;
 };
 
@@ -65,6 +70,22 @@ struct RingBarriers {
   }
 };
 
+// Counts the jobs of a block.
+template <class T>
+struct JobPosition : ptx::RingPosition<kJobSlots> {
+  uint32_t buffer = 0;  // of q
+
+  __device__ void advance() {
+    RingPosition::advance();
+    buffer ^= T::kQueryBuffers - 1;
+  }
+  // Before the first job, the phase is one that passes at once.
+  __device__ RingPosition back(uint32_t jobs) const {
+    return stage >= jobs ? RingPosition{stage - jobs, parity}
+                         : RingPosition{stage + kJobSlots - jobs, parity ^ 1};
+  }
+};
+
 template <class T>
 struct Storage {
   typename T::QueryTile q[T::kQueryBuffers];
@@ -74,22 +95,21 @@ struct Storage {
   RingBarriers<T::kKeyStages> k_ring;
   RingBarriers<T::kValueStages> v_ring;
   Barrier landed;  // a tile of v that its loader has yet to clean
-  Job jobs[2];
+  Job jobs[kJobSlots];
 
   __device__ void init_barriers() {
     for (Job& job : jobs) {
       job.planned.init(1);
       job.has_queries.init(1);
       job.ending.init(1);
-      job.done.init(T::kConsumerWarps + 2);
+      job.staged.init(T::kConsumerWarps);
+      job.done.init(3);  // the loaders and the storer
     }
     k_ring.init(T::kConsumerWarps);
     v_ring.init(T::kConsumerWarps);
     landed.init(1);
     ptx::fence_for_async_reads();
   }
-
-  __device__ typename T::QueryTile& queries(int slot) { return q[slot % T::kQueryBuffers]; }
 };
 
 }  // namespace skiptile::attention::hopper
