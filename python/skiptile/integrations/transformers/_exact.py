@@ -227,8 +227,8 @@ def _dense(
     elif pattern.end is not None:
         k, v = k[:, : pattern.end], v[:, : pattern.end]
         mask = None if mask is None else mask[..., : pattern.end]
-    out: torch.Tensor
-    out = attention.dense(q, k, v, key_lengths=lengths, mask=mask, **_reach(pattern), **logits)
+    options = _reach(pattern) | logits
+    out: torch.Tensor = attention.dense(q, k, v, key_lengths=lengths, mask=mask, **options)
     return out
 
 
@@ -246,6 +246,7 @@ def _varlen(
             offsets = torch.cat([offsets, packing.cu_seqlens_q]).sort().values
         packing = _Packing(offsets, offsets, pattern.longest, pattern.longest)
     assert packing is not None
-    rows = q.flatten(0, 1), k[:, : pattern.end].flatten(0, 1), v[:, : pattern.end].flatten(0, 1)
-    out: torch.Tensor = attention.varlen(*rows, *packing, **_reach(pattern), **logits)
-    return out.view(*q.shape[:3], v.shape[3])
+    k, v = k[:, : pattern.end].flatten(0, 1), v[:, : pattern.end].flatten(0, 1)
+    options = packing._asdict() | _reach(pattern) | logits
+    out: torch.Tensor = attention.varlen(q.flatten(0, 1), k, v, **options)
+    return out.view(*q.shape[:3], v.shape[2])
