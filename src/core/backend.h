@@ -20,6 +20,8 @@ void run(const Context& context, const Params& params) {
   }
   switch (active_isa()) {
 #ifdef __x86_64__
+    case Isa::kAmx:
+    case Isa::kAvx512Bf16:
     case Isa::kAvx512:
       return run_cpu<Isa::kAvx512>(params);
     case Isa::kAvx2:

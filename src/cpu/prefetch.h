@@ -21,5 +21,34 @@ SKIPTILE_HD void prefetch(const void* address, int64_t bytes) {
   }
 }
 
+// Lines to fetch into the second-level cache a few at a time, between other work. Asking for them
+// all at once would stall like reading them.
+template <int kMostLines>
+class PrefetchQueue {
+ public:
+  SKIPTILE_HD void clear() { next_ = end_ = 0; }
+
+  SKIPTILE_HD void add(const void* address, int64_t bytes) {
+    const auto* first = static_cast<const std::byte*>(address);
+    const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(address) % kCacheLine);
+    for (int64_t at = -lead; at < bytes && end_ < kMostLines; at += kCacheLine) {
+      lines_[end_++] = first + greater<int64_t>(at, 0);
+    }
+  }
+
+  SKIPTILE_HD void fetch_some() {
+    if (next_ + kAtOnce > end_) return;
+    for (int at = 0; at < kAtOnce; ++at) __builtin_prefetch(lines_[next_ + at], 0, 2);
+    next_ += kAtOnce;
+  }
+
+ private:
+  static constexpr int kAtOnce = 4;
+
+  int next_ = 0;
+  int end_ = 0;
+  const std::byte* lines_[kMostLines];
+};
+
 }  // namespace SKIPTILE_ISA
 }  // namespace skiptile::cpu

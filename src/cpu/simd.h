@@ -89,6 +89,30 @@ SKIPTILE_HD Two<V> interleave(V even, V odd) {
   (std::make_integer_sequence<int, kCount>{});
 }
 
+// Exchanges the rows and columns of a square.
+SKIPTILE_HD void transpose(Words (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Two<Words> mixed[kLanes / 2];
+    for (int at = 0; at < kLanes / 2; ++at) mixed[at] = interleave(rows[at], rows[at + kLanes / 2]);
+    for (int64_t at = 0; at < kLanes / 2; ++at) {
+      rows[2 * at] = mixed[at].first;
+      rows[2 * at + 1] = mixed[at].second;
+    }
+  }
+}
+
+// A few vectors side by side, whose lanes can be reached one by one too.
+template <class T, int kVectors>
+struct alignas(kVectorBytes) Column {
+  T lanes[kVectors * kLanesOf<T>];
+
+  SKIPTILE_HD Vector<T> operator[](int64_t part) const {
+    return load<Vector<T>>(lanes + part * kLanesOf<T>);
+  }
+  SKIPTILE_HD void set(int64_t part, Vector<T> value) { store(lanes + part * kLanesOf<T>, value); }
+};
+
 // Whether any bit is set.
 template <class V>
 SKIPTILE_HD bool any(V vector) {

@@ -4,13 +4,17 @@
 
 #include "cpu/convert.h"
 #include "cpu/exp2.h"
+#include "cpu/reduce.h"
 #include "topk/problem.h"
 
 namespace skiptile::topk {
 inline namespace SKIPTILE_ISA {
 
 using cpu::Floats;
+using cpu::fold;
 using cpu::kLanes;
+using cpu::largest_of;
+using cpu::sum_of;
 
 inline constexpr int kHeadsAtOnce = 4;
 
@@ -112,33 +116,13 @@ class Piece {
   }
 
  private:
-  // Adds neighbouring lanes. A tree of these leaves each input's whole sum in a lane of its own.
-  SKIPTILE_HD static Floats fold(Floats a, Floats b) {
-    const auto [even, odd] = cpu::deinterleave(a, b);
-    return even + odd;
-  }
-
   int width_;
   int count_;
   const float* rows_[kPieceKeys];
   Channels widened_[kPieceKeys];
 };
 
-// Both take a multiple of kLanes logits.
-SKIPTILE_HD float largest_of(const float* logits, int count) {
-  auto lanes = cpu::load<Floats>(logits);
-  for (int at = kLanes; at < count; at += kLanes) {
-    const auto next = cpu::load<Floats>(logits + at);
-    lanes = next > lanes ? next : lanes;
-  }
-  for (int left = kLanes; left > 1; left /= 2) {
-    const auto [even, odd] = cpu::deinterleave(lanes, lanes);
-    lanes = odd > even ? odd : even;
-  }
-  return lanes[0];
-}
-
-// Turns logits into weights, and returns lanes that add up to their sum.
+// Turns a multiple of kLanes logits into weights, and returns lanes that add up to their sum.
 SKIPTILE_HD Floats exponentiate(float* logits, int count, float origin) {
   Floats total{};
   for (int at = 0; at < count; at += kLanes) {
@@ -147,12 +131,6 @@ SKIPTILE_HD Floats exponentiate(float* logits, int count, float origin) {
     total += weights;
   }
   return total;
-}
-
-SKIPTILE_HD float sum_of(Floats lanes) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
-  return sum;
 }
 
 }  // namespace SKIPTILE_ISA

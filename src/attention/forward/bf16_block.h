@@ -22,7 +22,7 @@ SKIPTILE_HD Words read_pairs(const Heads& tensor, RowPlace row, int64_t pair, in
   if (!row.exists) return Words{};
   const int64_t stride = tensor.channel_stride;
   const auto* first = static_cast<const uint16_t*>(tensor.data) + row.offset + 2 * pair * stride;
-  const int64_t count = lesser<int64_t>(channels - 2 * pair, cpu::kLanesOf<uint16_t>);
+  const auto count = lesser<int64_t>(channels - 2 * pair, cpu::kLanesOf<uint16_t>);
   if (stride == 1 && count == cpu::kLanesOf<uint16_t>) return cpu::load<Words>(first);
   uint16_t elements[cpu::kLanesOf<uint16_t>] = {};
   if (stride == 1) {

@@ -1,102 +1,93 @@
+#include "attention/forward/few_rows.h"
 #include "attention/forward/query_block.h"
 #include "attention/forward/splits.h"
 #include "attention/plan/prepare.h"
 #include "cpu/threads.h"
 
+#ifdef __x86_64__
+#include "attention/forward/bf16_block.h"
+#endif
+
 namespace skiptile::attention {
 namespace {
 
-static_assert(kCpuTileKeys == kBlockKeys && kCpuTileRows % QueryBlock::kRows == 0,
-              "a tile is whole blocks");
+using WorkBody = void (*)(const EngineParams&, const Work&);
 
 // One block of a tile's rows, with the rules that hide and change its logits.
+template <class Block>
 class RowBlock {
  public:
+  using Keys = typename Block::Keys;
+  static_assert(kCpuTileKeys <= Keys::kCapacity && kCpuTileRows % Block::kRows == 0,
+                "a tile is whole blocks");
+
   void start(const EngineParams& params, const Work& work, int first_row) {
     params_ = &params;
     work_ = &work;
     first_row_ = first_row;
-    rows_ = lesser(QueryBlock::kRows, params.row_count(work) - first_row);
+    rows_ = lesser(Block::kRows, params.row_count(work) - first_row);
     block_.start(params, [&](int row) {
       const Row place = params.row_of(work, first_row + row);
       return RowPlace{params.q.offset(work.batch, place.token, place.head), place.token >= 0};
     });
     const Divisor& heads = params.schedule.tile.heads;
     queries_ = {heads.quotient(first_row), heads.quotient(first_row + rows_ - 1) + 1};
-    for (int row = 0; row < QueryBlock::kRows; ++row) {
-      query_of_[row / cpu::kLanes][row % cpu::kLanes] = heads.quotient(first_row + row);
+    for (int row = 0; row < Block::kRows; ++row) {
+      query_of_.lanes[row] = heads.quotient(first_row + row);
     }
   }
 
-  // `window` counts from the tile's first query and from `first_key`.
-  void attend(const KeyBlock& keys, int first_key, const Window& window, bool masked) {
-    const Interval earliest = window.seen_by(queries_.begin);
-    const Interval latest = window.seen_by(queries_.end - 1);
+  void attend(const Keys& keys, const KeySpan& span) {
+    const Interval earliest = span.seen_by(queries_.begin);
+    const Interval latest = span.seen_by(queries_.end - 1);
     if (earliest.begin >= keys.count || latest.end <= 0) return;
     const bool covered = latest.begin <= 0 && earliest.end >= keys.count;
     const LogitEdits& edits = params_->edits;
-    if (covered && !masked && !edits.scales) {
-      return block_.attend(keys, [](int, int) { return ~Ints{}; });
-    }
+    if (covered && !span.masked && !edits.scales) return block_.attend(keys, AllSeen{});
     const bool skip_hidden =
-        (!covered || masked) && !keys.values_are_finite(params_->shape.value_dim);
-    const auto in_window = [&](int key, int part) {
+        (!covered || span.masked) && !keys.values_are_finite(params_->shape.value_dim);
+    const auto in_window = [&, offsets = span.offsets](int key, int part) {
       const Ints offset = key - query_of_[part];
-      return (offset >= window.offsets.begin) & (offset < window.offsets.end);
+      return (offset >= offsets.begin) & (offset < offsets.end);
     };
-    if (!masked && !edits.scales) return block_.attend(keys, in_window, skip_hidden);
+    if (!span.masked && !edits.scales) return block_.attend(keys, in_window, skip_hidden);
 
-    Floats biases[kBlockKeys][QueryBlock::kVectors] = {};
-    if (masked) read_mask(first_key, keys.count, biases);
+    Biases biases[Keys::kCapacity];
+    memset(biases, 0, keys.count * sizeof(Biases));
+    if (span.masked) read_mask(span, biases);
     block_.attend(
         keys,
         [&](int key, int part) { return in_window(key, part) & (biases[key][part] != -kInfinity); },
         skip_hidden,
-        [&](int key, int part, Floats products) { return scaled(products) + biases[key][part]; });
+        [&](int key, int part, Floats products) {
+          return scaled(edits, products) + biases[key][part];
+        });
   }
 
   void store() const {
-    const EngineParams& params = *params_;
-    const int value_dim = params.shape.value_dim;
     for (int row = 0; row < rows_; ++row) {
-      if (work_->partial >= 0) {
-        *params.partial_weights(work_->partial, first_row_ + row) =
-            block_.read(row, params.partial_sums(work_->partial, first_row_ + row));
-        continue;
-      }
-      float channels[kMaxHeadDim];
-      const Row place = params.row_of(*work_, first_row_ + row);
-      const float factor = params.end(*work_, place, block_.read(row, channels), true);
-      for (int channel = 0; channel < value_dim; ++channel) channels[channel] *= factor;
-      cpu::write_floats(channels, value_dim, params.out.data, params.dtype,
-                        params.out.offset(work_->batch, place.token, place.head),
-                        params.out.channel_stride);
+      float sums[kMaxHeadDim];
+      const LogSum weights = block_.read(row, sums);
+      store_row(*params_, *work_, first_row_ + row, sums, weights);
     }
   }
 
  private:
-  SKIPTILE_HD Floats scaled(Floats products) const {
-    const LogitEdits& edits = params_->edits;
-    if (edits.softcap == 0) return products * edits.scale;
-    return edits.capped(
-        products,
-        [](Floats x) { return cpu::exp2(x > 100.0F ? cpu::broadcast<Floats>(100.0F) : x); },
-        [](Floats x) { return 1.0F / x; });
-  }
+  using Biases = cpu::Column<float, Block::kVectors>;
 
-  void read_mask(int first_key, int keys, Floats (*biases)[QueryBlock::kVectors]) const {
+  void read_mask(const KeySpan& span, Biases* biases) const {
     const ElementMask& mask = params_->edits.mask;
     for (int row = 0; row < rows_; ++row) {
       const Row place = params_->row_of(*work_, first_row_ + row);
       const char* elements = mask.elements.address(work_->sequence, place.head, place.token);
-      for (int key = 0; key < keys; ++key) {
-        biases[key][row / cpu::kLanes][row % cpu::kLanes] = mask.bias(elements, first_key + key);
+      for (int key = 0; key < span.count; ++key) {
+        biases[key].lanes[row] = mask.bias(elements, span.first + key);
       }
     }
   }
 
-  QueryBlock block_;
-  Ints query_of_[QueryBlock::kVectors];  // each row's, counted from the tile's first
+  Block block_;
+  cpu::Column<int32_t, Block::kVectors> query_of_;  // each row's, counted from the tile's first
   const EngineParams* params_;
   const Work* work_;
   Interval queries_;
@@ -104,26 +95,55 @@ class RowBlock {
   int rows_;
 };
 
-// The blocks of rows share the widening of each block of keys.
-void attend_work(const EngineParams& params, const Work& work) {
-  RowBlock rows[kCpuTileRows / QueryBlock::kRows];
-  const int blocks = ceil_div(params.row_count(work), QueryBlock::kRows);
+// The blocks of rows share the loading of each span of keys. Like the next function it is kept out
+// of line, so that a thread's stack holds the buffers of one kernel only.
+template <class Block>
+[[gnu::noinline]] void attend_blocks(const EngineParams& params, const Work& work) {
+  RowBlock<Block> rows[kCpuTileRows / Block::kRows];
+  const int blocks = ceil_div(params.row_count(work), Block::kRows);
   for (int block = 0; block < blocks; ++block) {
-    rows[block].start(params, work, block * QueryBlock::kRows);
+    rows[block].start(params, work, block * Block::kRows);
   }
-  KeyBlock keys;
-  KeyTiles tiles(work, kBlockKeys);
-  for (KeyTile tile{}; tiles.next(tile);) {
-    const auto [real, offsets] = tile.window;
-    const int first_key = tile.begin + real.begin;
-    keys.load(params, params.keys(work), params.values(work), work.kv_head, real.size(),
-              [&](int row) { return params.slot_of(work, first_key + row); });
-    const Window window{{0, keys.count}, {offsets.begin - real.begin, offsets.end - real.begin}};
-    for (int block = 0; block < blocks; ++block) {
-      rows[block].attend(keys, first_key, window, params.edits.masks(tile.mixed));
+  typename Block::Keys keys;
+  KeySpans spans(params, work, Block::Keys::kCapacity);
+  const auto slots_of = [&](const KeySpan& span) {
+    return [&, first = span.first](int row) { return params.slot_of(work, first + row); };
+  };
+  const Heads& k = params.keys(work);
+  const Heads& v = params.values(work);
+  for (KeySpan span = spans.next(), next; span.count > 0; span = next) {
+    next = spans.next();
+    keys.load(params, k, v, work.kv_head, span.count, slots_of(span));
+    if constexpr (Block::Keys::kPrefetches) {
+      keys.expect(params, k, v, work.kv_head, next.count, slots_of(next));
     }
+    for (int block = 0; block < blocks; ++block) rows[block].attend(keys, span);
   }
   for (int block = 0; block < blocks; ++block) rows[block].store();
+}
+
+[[gnu::noinline]] void attend_few_rows(const EngineParams& params, const Work& work) {
+  with_float_type(has_whole_vectors(params, work) ? params.dtype : DType::kFloat32,
+                  [&](auto type) { FewRows<type>(params, work).run(); });
+}
+
+#ifdef __x86_64__
+template <class Unit>
+void attend_in_bf16(const EngineParams& params, const Work& work) {
+  [[maybe_unused]] const Unit unit;
+  attend_blocks<Bf16Block<Unit>>(params, work);
+}
+#endif
+
+WorkBody choose_kernel([[maybe_unused]] DType dtype) {
+#ifdef __x86_64__
+  if constexpr (cpu::kIsa == Isa::kAvx512) {
+    const Isa isa = dtype == DType::kBFloat16 ? active_isa() : cpu::kIsa;
+    if (isa == Isa::kAmx) return attend_in_bf16<cpu::TileUnit>;
+    if (isa == Isa::kAvx512Bf16) return attend_in_bf16<cpu::VectorUnit>;
+  }
+#endif
+  return attend_blocks<QueryBlock>;
 }
 
 void merge_work(const EngineParams& params, const Work& work) {
@@ -135,8 +155,8 @@ void merge_work(const EngineParams& params, const Work& work) {
 }
 
 // Runs `body` on jobs first, first + step, and so on.
-void for_jobs(const EngineParams& params, int first, int step, int64_t cost,
-              void (*body)(const EngineParams&, const Work&)) {
+template <class Body>
+void for_jobs(const EngineParams& params, int first, int step, int64_t cost, const Body& body) {
   const int count = (params.schedule.jobs() - first) / step;
   cpu::parallel_for_uneven(count, cost, [&](int64_t begin, int64_t end) {
     for (auto index = static_cast<int>(begin); index < end; ++index) {
@@ -155,7 +175,12 @@ void run_cpu<cpu::kIsa>(const EngineCall& given) {
   const Schedule& schedule = call.schedule = cpu_schedule(call.shape, call.mask, call.limits());
   prepare_on_host(call);
   const int64_t keys = greater(call.shape.keys, call.mask.sequences.longest_keys) / schedule.splits;
-  for_jobs(call, 0, 1, kCpuTileRows * (keys + call.shape.head_dim) * 16, attend_work);
+  const WorkBody attend_many_rows = choose_kernel(call.dtype);
+  for_jobs(call, 0, 1, kCpuTileRows * (keys + call.shape.head_dim) * 16,
+           [&](const EngineParams& params, const Work& work) {
+             const bool few = params.row_count(work) <= kMostFewRows;
+             (few ? attend_few_rows : attend_many_rows)(params, work);
+           });
   const int64_t work_bytes =
       int64_t{schedule.splits} * schedule.partial_rows * call.shape.value_dim * 4;
   for_jobs(call, schedule.whole, schedule.splits, work_bytes, merge_work);

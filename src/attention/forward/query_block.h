@@ -1,7 +1,8 @@
-// The CPU's online softmax. Queries run across a vector's lanes, so k and v are read as they lie,
-// one broadcast element at a time, and the softmax needs no shuffles.
+// The CPU's attention in fp32. Queries run across a vector's lanes, so k and v are read as they
+// lie, one broadcast element at a time.
 #pragma once
 
+#include "attention/forward/lane_softmax.h"
 #include "attention/inputs.h"
 #include "attention/plan/tiles.h"
 #include "cpu/convert.h"
@@ -10,14 +11,14 @@
 namespace skiptile::attention {
 inline namespace SKIPTILE_ISA {
 
-using cpu::Floats;
-using Ints = cpu::Vector<int32_t>;
-
 inline constexpr int kBlockKeys = 64;
 
 // Up to kBlockKeys rows of k and v, as fp32.
 class KeyBlock {
  public:
+  static constexpr int kCapacity = kBlockKeys;
+  static constexpr bool kPrefetches = false;
+
   // slot_of(row) gives a row's place in the first two dimensions of k and v.
   template <class SlotOf>
   void load(const Inputs& inputs, const Heads& k, const Heads& v, int head, int rows,
@@ -49,14 +50,9 @@ class KeyBlock {
   alignas(64) float values[kBlockKeys * kMaxHeadDim];
 };
 
-struct Unedited {
-  SKIPTILE_HD Floats operator()(int /*key*/, int /*part*/, Floats products) const {
-    return products;
-  }
-};
-
 class QueryBlock {
  public:
+  using Keys = KeyBlock;
   // With four broadcasts, as many sums as the registers hold.
   static constexpr int kVectors = cpu::kIsa == Isa::kAvx512 ? 4 : 3;
   static constexpr int kRows = kVectors * cpu::kLanes;
@@ -66,7 +62,7 @@ class QueryBlock {
   void start(const Inputs& inputs, const PlaceOf& place_of) {
     head_dim_ = inputs.shape.head_dim;
     value_dim_ = inputs.shape.value_dim;
-    log2_scale_ = inputs.log2_scale;
+    softmax_.start(inputs.log2_scale);
     for (int row = 0; row < kRows; ++row) {
       float channels[kMaxHeadDim];
       const RowPlace place = place_of(row);
@@ -79,8 +75,6 @@ class QueryBlock {
                                        : inputs.negate_q ? -channels[channel]
                                                          : channels[channel];
       }
-      largest_.lanes[row] = -kInfinity;
-      total_.lanes[row] = 0;
     }
     memset(sums_, 0, value_dim_ * sizeof(Column));
   }
@@ -98,7 +92,15 @@ class QueryBlock {
     }
     Floats shrink[kVectors];
     for (int part = 0; part < kVectors; ++part) {
-      shrink[part] = soften(weights, block.count, part, sees, edit);
+      const auto step = softmax_.advance(weights, block.count, part, sees, edit);
+      Floats total{};
+      for (int key = 0; key < block.count; ++key) {
+        const Floats weight = cpu::exp2(step.exponent(weights[key][part]));
+        weights[key].set(part, weight);
+        total += weight;
+      }
+      softmax_.add(part, total);
+      shrink[part] = step.shrink;
     }
     if (skip_hidden) return add_seen_values(block, weights, shrink, sees);
     for (int channel = 0; channel < value_dim_; channel += 4) {
@@ -115,21 +117,11 @@ class QueryBlock {
     for (int channel = 0; channel < value_dim_; ++channel) {
       channels[channel] = sums_[channel].lanes[row];
     }
-    return {greater(largest_.lanes[row], -FLT_MAX), total_.lanes[row]};
+    return softmax_.of_row(row);
   }
 
  private:
-  // One number for each query.
-  struct alignas(cpu::kVectorBytes) Column {
-    float lanes[kRows];
-
-    SKIPTILE_HD Floats operator[](int64_t part) const {
-      return cpu::load<Floats>(lanes + part * cpu::kLanes);
-    }
-    SKIPTILE_HD void set(int64_t part, Floats value) {
-      cpu::store(lanes + part * cpu::kLanes, value);
-    }
-  };
+  using Column = cpu::Column<float, kVectors>;  // one number for each query
 
   // For four `at`, the sum over `step` of scalars[at * across + step * along] * columns[step].
   template <class Keep>
@@ -168,36 +160,9 @@ class QueryBlock {
     }
   }
 
-  // Turns logits into weights, and returns the factor by which the earlier sums shrink.
-  template <class Sees, class Edit>
-  SKIPTILE_HD Floats soften(Column* logits, int count, int part, const Sees& sees,
-                            const Edit& edit) {
-    const Floats before = largest_[part];
-    Floats largest = before;
-    for (int key = 0; key < count; ++key) {
-      const Floats logit =
-          sees(key, part) ? edit(key, part, logits[key][part]) : cpu::broadcast<Floats>(-kInfinity);
-      logits[key].set(part, logit);
-      largest = logit > largest ? logit : largest;
-    }
-    const Floats origin = largest == -kInfinity ? Floats{} : largest;
-    Floats total{};
-    for (int key = 0; key < count; ++key) {
-      const Floats weight = cpu::exp2((logits[key][part] - origin) * log2_scale_);
-      logits[key].set(part, weight);
-      total += weight;
-    }
-    const Floats shrink = cpu::exp2((before - origin) * log2_scale_);
-    largest_.set(part, largest);
-    total_.set(part, total_[part] * shrink + total);
-    return shrink;
-  }
-
   int head_dim_;
   int value_dim_;
-  float log2_scale_;
-  Column largest_;
-  Column total_;
+  LaneSoftmax<kVectors> softmax_;
   Column queries_[kMaxHeadDim];
   Column sums_[kMaxHeadDim];
 };
