@@ -29,6 +29,7 @@ def _measure_with_progress(
     cases: Sequence[Case], device: str, skipped: Sequence[str]
 ) -> list[Result]:
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # a disabled bar of rich 13 still prints a newline
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     # No refresh thread: it would take the GIL in the middle of a measurement.
     with Progress(
