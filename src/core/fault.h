@@ -35,7 +35,11 @@ class FaultSite {
   SKIPTILE_HD void report(int64_t a, int64_t b = 0, int64_t c = 0, int64_t d = 0) const {
     const FaultRecord record{FaultRecord::kClaimed, operation_, format_, {a, b, c, d}};
 #ifdef __CUDA_ARCH__
-    if (record_ != nullptr && atomicCAS(&record_->claim, 0, record.claim) == 0) *record_ = record;
+    // On the claim's low half, because a 64-bit swap would spill the smallest warps' registers.
+    auto* low = reinterpret_cast<unsigned*>(record_);
+    if (low != nullptr && atomicCAS(low, 0, static_cast<unsigned>(record.claim)) == 0) {
+      *record_ = record;
+    }
 #else
     throw_fault(record);
 #endif

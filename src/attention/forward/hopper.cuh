@@ -23,6 +23,7 @@ struct HopperParams {
   bool has_query_map;
   bool has_out_map;
   bool streams_keys;  // each is read once, so it should not stay in L2
+  bool plans_early;   // plans read no memory, so they need not wait for the kernel ahead
   bool draws;         // jobs come from the counter
 };
 

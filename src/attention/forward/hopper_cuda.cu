@@ -51,6 +51,7 @@ std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCa
       .has_query_map = !call.negate_q && map_rows(call.q, shape.head_dim, shape, tile, plan.maps.queries),
       .has_out_map = map_rows(call.out, shape.value_dim, shape, tile, plan.maps.out),
       .streams_keys = plan.schedule.works == int64_t{call.mask.sequences.count} * shape.kv_heads,
+      .plans_early = !call.mask.reads_memory(),
       .draws = plan.schedule.uneven && jobs > plan.blocks};
   return plan;
 }

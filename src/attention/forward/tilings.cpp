@@ -6,6 +6,7 @@ namespace skiptile::attention {
 namespace {
 
 constexpr int kLeastPageKeys = 8;
+constexpr float kChainedJobCycles = 800;
 
 bool serves(const HopperTiling& tiling, const Shape& shape, int block_size) {
   return tiling.head_dim >= shape.head_dim && tiling.value_dim >= shape.value_dim &&
@@ -23,7 +24,7 @@ std::optional<HopperChoice> choose_hopper_tiling(const Shape& shape, const Mask&
   for (int index = 0; index < std::ssize(kHopperTilings); ++index) {
     const HopperTiling& tiling = kHopperTilings[index];
     if (!serves(tiling, shape, mask.sequences.block_size)) continue;
-    if (limits.scales_logits && !tiling.scales_logits) continue;
+    if (limits.scales_logits && !tiling.has(HopperTiling::kScales)) continue;
     const int channels = tiling.head_dim + tiling.value_dim;
     if (!best) narrowest = channels;
     // A wider kernel can win only by wasting fewer rows.
@@ -32,6 +33,7 @@ std::optional<HopperChoice> choose_hopper_tiling(const Shape& shape, const Mask&
     const float cycles = tensor_cycles(tiling.rows() * blocks, tiling.keys, channels);
     KernelShape kernel{tiling.rows(), tiling.keys, multiprocessors * blocks,
                        cycles / tiling.efficiency};
+    if (tiling.has(HopperTiling::kChainsJobs)) kernel.job_cycles = kChainedJobCycles;
     Schedule schedule = make_schedule(shape, mask, kernel, limits);
     if (blocks > 1 && schedule.splits > 1 && schedule.works <= multiprocessors / 2) {
       // One block keeps the memory busy. That leaves room for the merge to start early.

@@ -8,6 +8,14 @@
 namespace skiptile::attention {
 
 struct HopperTiling {
+  // Each costs registers, which no tiling has for all three.
+  enum Feature {
+    kNone = 0,
+    kQInRegisters = 1,
+    kScales = 2,      // soft caps and floating masks
+    kChainsJobs = 4,  // a job's first tile shares a turn with the last tile of the job before
+  };
+
   int head_dim;  // the most that it takes; TMA fills a smaller head with zeros
   int value_dim;
   int consumers;  // warpgroups, with 64 rows each
@@ -15,36 +23,43 @@ struct HopperTiling {
   int k_stages;
   int v_stages;
   int q_buffers;
-  bool q_in_registers;
-  bool scales_logits;  // it has the registers for soft caps and floating masks
-  float efficiency;    // beside the others of its head size
+  int features;
+  float efficiency;  // beside the others of its head size
 
+  constexpr bool has(Feature feature) const { return (features & feature) != 0; }
   constexpr int rows() const { return 64 * consumers; }
   constexpr int blocks_per_multiprocessor() const {
     return consumers == 1 && head_dim <= 128 ? 2 : 1;
   }
 };
 
+namespace tilings {
+using enum HopperTiling::Feature;
+
 // Each is as large as the registers and shared memory allow. One warpgroup serves decode and blocks
 // of 64, and 128 x 128 serves blocks of 128 and short sequences.
 // clang-format off
 inline constexpr HopperTiling kHopperTilings[] = {
-    { 64,  64, 3, 128, 4, 4, 2, false, false, 0.72F},
-    { 64,  64, 2, 128, 4, 4, 2, true,  true,  0.62F},
-    { 64,  64, 1,  64, 4, 4, 2, true,  true,  0.50F},
-    { 80,  80, 3,  96, 3, 2, 2, false, false, 0.80F},
-    { 96,  96, 3,  96, 3, 2, 2, false, false, 0.88F},
-    {128, 128, 3,  64, 4, 4, 2, false, false, 0.95F},
-    {128, 128, 2, 128, 3, 2, 2, true,  false, 0.91F},
-    {128, 128, 2, 128, 3, 2, 2, false, true,  0.90F},
-    {128, 128, 1,  64, 3, 2, 2, true,  true,  0.65F},
-    {192, 128, 2,  96, 2, 2, 2, false, true,  0.90F},
-    {192, 192, 2,  96, 2, 2, 1, false, true,  0.90F},
-    {256, 256, 2,  80, 2, 2, 1, false, false, 0.95F},
-    {256, 256, 2,  64, 3, 2, 1, false, true,  0.88F},
-    {256, 256, 1,  64, 3, 3, 1, false, true,  0.55F},
+    { 64,  64, 3, 128, 4, 4, 2, kNone,                   0.72F},
+    { 64,  64, 2, 128, 4, 4, 2, kQInRegisters | kScales, 0.62F},
+    { 64,  64, 1,  64, 4, 4, 2, kQInRegisters | kScales, 0.50F},
+    { 80,  80, 3,  96, 3, 2, 2, kChainsJobs,             0.80F},
+    { 96,  96, 3,  96, 3, 2, 2, kChainsJobs,             0.88F},
+    {128, 128, 3,  64, 4, 4, 2, kNone,                   0.95F},
+    {128, 128, 3,  64, 4, 4, 2, kChainsJobs,             0.94F},
+    {128, 128, 2, 128, 3, 2, 2, kQInRegisters,           0.88F},
+    {128, 128, 2, 128, 3, 2, 2, kScales,                 0.87F},
+    {128, 128, 1,  64, 3, 2, 2, kQInRegisters | kScales, 0.65F},
+    {192, 128, 2,  96, 2, 2, 2, kScales,                 0.90F},
+    {192, 192, 2,  96, 2, 2, 1, kScales,                 0.90F},
+    {256, 256, 2,  80, 2, 2, 1, kNone,                   0.95F},
+    {256, 256, 2,  64, 3, 2, 1, kScales,                 0.92F},
+    {256, 256, 1,  64, 3, 3, 1, kScales,                 0.55F},
 };
 // clang-format on
+}  // namespace tilings
+
+using tilings::kHopperTilings;
 
 struct HopperChoice {
   int tiling;

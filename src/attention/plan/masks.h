@@ -190,6 +190,11 @@ struct Mask {
   SequenceMask sequences;
   BandMask band;
 
+  // Otherwise its plans follow from shapes alone.
+  bool reads_memory() const {
+    return kind == Kind::kBand || sequences.segments != nullptr ||
+           sequences.key_lengths.values.present() || sequences.marks.present();
+  }
   int work_count(const Shape& shape, const TileSize& size) const {
     return kind == Kind::kBand ? band.work_count(shape, size) : sequences.work_count(shape, size);
   }

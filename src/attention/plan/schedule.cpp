@@ -6,7 +6,6 @@
 namespace skiptile::attention {
 namespace {
 
-constexpr float kJobCycles = 1000;    // for a job's first product and its stores
 constexpr float kMergeCycles = 6000;  // for the launch of the merge
 constexpr float kPartialBytesPerCycle = 1200;
 constexpr float kLeastGainOfSplits = 1.04F;
@@ -57,8 +56,7 @@ KeyCounts count_keys(const Shape& shape, const Mask& mask, const TileSize& tile)
 
 bool has_equal_works(const Mask& mask, const TileSize& tile) {
   const SequenceMask& sequences = mask.sequences;
-  return mask.kind == Mask::Kind::kSequences && sequences.segments == nullptr &&
-         !sequences.key_lengths.values.present() && !sequences.marks.present() &&
+  return !mask.reads_memory() &&
          (sequences.longest_queries <= tile.queries ||
           (sequences.reach.begin == -kUnbounded && sequences.reach.end == kUnbounded));
 }
@@ -72,7 +70,7 @@ Schedule make_schedule(const Shape& shape, const Mask& mask, const KernelShape& 
   const KeyCounts keys = count_keys(shape, mask, best.tile);
   const auto job_cycles = [&](int64_t job_keys, int splits) {
     const int64_t tiles = ceil_div(ceil_div(job_keys, kernel.keys), splits);
-    return static_cast<float>(tiles) * kernel.tile_cycles + kJobCycles;
+    return static_cast<float>(tiles) * kernel.tile_cycles + kernel.job_cycles;
   };
   const auto waves = [&](int jobs) { return static_cast<float>(ceil_div(jobs, kernel.resident)); };
   best.uneven = !has_equal_works(mask, best.tile) ||

@@ -9,8 +9,9 @@ namespace skiptile::attention {
 struct KernelShape {
   int rows;
   int keys;
-  int resident;       // blocks that run at once
-  float tile_cycles;  // for one tile of keys
+  int resident;             // blocks that run at once
+  float tile_cycles;        // for one tile of keys
+  float job_cycles = 2000;  // for a job's first product and its stores
 };
 
 // The first `whole` jobs are works. Each later work is `splits` jobs, which fills the last wave.

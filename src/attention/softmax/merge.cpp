@@ -32,12 +32,12 @@ void merge(const Context& context, const Result& first, const std::optional<Resu
   const MergeParams params{{check_result(check, inputs[0], inputs[1], like),
                             check_result(check, inputs[2], inputs[3], like)},
                            check_result(check, outputs[0], outputs[1], like),
-                           first.lse.elements() * ceil_div(like.size(-1), MergeParams::kChannels),
+                           first.lse.elements(),
                            like.size(-3),
                            like.size(-2),
                            like.size(-1)};
   check.disjoint(outputs, inputs);
-  if (params.items != 0) run(context, params);
+  if (params.rows != 0) run(context, params);
 }
 
 }  // namespace skiptile::attention

@@ -15,49 +15,38 @@ struct ResultView {
   SKIPTILE_HD float& lse_at(int64_t batch, int64_t token, int64_t head) const {
     return static_cast<float*>(lse.data)[lse.offset(batch, token, head)];
   }
+  SKIPTILE_HD LogSum weights(int64_t batch, int64_t token, int64_t head) const {
+    return out.data == nullptr ? LogSum::empty() : LogSum::of_log(lse_at(batch, token, head));
+  }
 };
 
 struct MergeParams {
-  static constexpr int kChannels = 8;  // of one item
-
   ResultView parts[2];
   ResultView merged;
-  int64_t items = 0;
+  int64_t rows = 0;  // count (batch, token, head)
   int64_t tokens = 0;
   int64_t heads = 0;
   int64_t channels = 0;
 
-  // Items count (batch, token, head, run of channels).
-  SKIPTILE_HD void merge(int64_t item) const {
-    const int64_t runs = ceil_div(channels, kChannels);
-    const int64_t first = item % runs * kChannels;
-    const int64_t head = item / runs % heads;
-    const int64_t token = item / runs / heads % tokens;
-    const int64_t batch = item / runs / heads / tokens;
-    const int64_t count = channels - first;
+  struct Row {
+    int64_t offsets[2];
+    float shares[2];  // a part with none is not read, so whatever it holds does not count
+    int64_t merged_offset;
+  };
 
-    Partial<kChannels> sum;
-    for (const ResultView& part : parts) {
-      if (part.out.data == nullptr) continue;
-      Partial<kChannels> own{LogSum::of_log(part.lse_at(batch, token, head))};
-      if (own.weights.total == 0) continue;  // whatever an empty row holds does not count
-      const int64_t row = part.out.offset(batch, token, head);
-      for (int at = 0; at < kChannels; ++at) {
-        if (at >= count) continue;
-        own.sums[at] =
-            load_float(part.out.data, part.dtype, row + (first + at) * part.out.channel_stride);
-      }
-      sum.add(own, kLog2E);
-    }
-
-    const RowEnd end = end_row(sum.weights, kLog2E);
-    const int64_t row = merged.out.offset(batch, token, head);
-    for (int at = 0; at < kChannels; ++at) {
-      if (at >= count) continue;
-      store_float(merged.out.data, merged.dtype, row + (first + at) * merged.out.channel_stride,
-                  sum.sums[at] * end.factor);
-    }
-    if (first == 0) merged.lse_at(batch, token, head) = end.lse;
+  SKIPTILE_HD Row weigh(int64_t row, bool stores_lse) const {
+    const int64_t head = row % heads;
+    const int64_t token = row / heads % tokens;
+    const int64_t batch = row / heads / tokens;
+    LogSum sum = parts[0].weights(batch, token, head);
+    const LogSum second = parts[1].weights(batch, token, head);
+    const float first_total = sum.total;
+    const LogSum::Shrink shrink = sum.add(second, kLog2E);
+    const RowEnd end = end_row(sum, kLog2E);
+    if (stores_lse) merged.lse_at(batch, token, head) = end.lse;
+    return {{parts[0].out.offset(batch, token, head), parts[1].out.offset(batch, token, head)},
+            {first_total * shrink.own * end.factor, second.total * shrink.other * end.factor},
+            merged.out.offset(batch, token, head)};
   }
 };
 

@@ -45,6 +45,20 @@ class Barrier {
     }
   }
 
+  // For a long wait, which should not take issue slots from other warps. Hopper only.
+  __device__ void sleep_until(uint32_t parity) {
+    constexpr uint32_t kNanoseconds = 1'000'000;
+    for (uint32_t done = SKIPTILE_BOUNDED_WAITS; done == 0;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, %3; selp.b32 %0, 1, 0, "
+          "p; }"
+          : "=r"(done)
+          : "r"(address()), "r"(parity), "r"(kNanoseconds)
+          : "memory");
+    }
+    if (SKIPTILE_BOUNDED_WAITS) wait(parity);
+  }
+
   __device__ uint32_t address() const { return shared_address(&state_); }
 
  private:

@@ -15,24 +15,18 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     if (group_ == T::kConsumers - 1) pass_turn();
-    for (JobPosition<T> slot;; slot.advance()) {
-      Job& job = shared_.jobs[slot.stage];
-      job.planned.wait(slot.parity);
-      const int key_tiles = __shfl_sync(gpu::kAllLanes, job.key_tiles, 0);
+    for (;; slot_.advance()) {
+      const int key_tiles = await_job(slot_);
       if (key_tiles < 0) return;
-      job.has_queries.wait(slot.parity);
-      if (64 * group_ < __shfl_sync(gpu::kAllLanes, params_.row_count(job.work), 0)) {
+      if (has_rows(slot_)) {
         Softmax softmax;
         Sums sums = {};
-        QueryTile& q = shared_.q[slot.buffer];
-        if (key_tiles > 0) attend(job.work, q, key_tiles, softmax, sums);
-        const LogSum weights[2] = {softmax.row_sum(0), softmax.row_sum(1)};
-        store_rows<kType>(params_, job.work, weights, sums, q, first_row(), job.stored_by_map);
-        if (job.stored_by_map) ptx::fence_for_async_reads();
+        if (key_tiles > 0) attend(key_tiles, softmax, sums);
+        finish(slot_, {softmax.row_sum(0), softmax.row_sum(1)}, sums);
       } else {
         stand_by(key_tiles);
+        job_at(slot_).staged.arrive_as_warp();
       }
-      job.staged.arrive_as_warp();
     }
   }
 
@@ -46,11 +40,49 @@ class Consumer {
   using Sums = float[T::kValueDim / 2];
   static constexpr int kSteps = T::kHeadDim / 16;
 
+  __device__ __forceinline__ Job& job_at(const JobPosition<T>& slot) const {
+    return shared_.jobs[slot.stage];
+  }
+
+  // Returns its number of key tiles, or -1 at the block's end. The shuffles tell ptxas that a warp
+  // agrees.
+  __device__ __forceinline__ int await_job(const JobPosition<T>& slot) const {
+    Job& job = job_at(slot);
+    job.planned.wait(slot.parity);
+    const int key_tiles = __shfl_sync(gpu::kAllLanes, job.key_tiles, 0);
+    if (key_tiles >= 0) job.has_queries.wait(slot.parity);
+    return key_tiles;
+  }
+  __device__ __forceinline__ bool has_rows(const JobPosition<T>& slot) const {
+    return 64 * group_ < __shfl_sync(gpu::kAllLanes, params_.row_count(job_at(slot).work), 0);
+  }
+
+  __device__ __forceinline__ void finish(const JobPosition<T>& slot, const LogSum (&weights)[2],
+                                         const Sums& sums) {
+    Job& job = job_at(slot);
+    store_rows<kType>(params_, job.work, weights, sums, shared_.q[slot.buffer], first_row(),
+                      job.stored_by_map);
+    if (job.stored_by_map) ptx::fence_for_async_reads();
+    job.staged.arrive_as_warp();
+  }
+
+  // Moves on to the next job and returns its number of key tiles, if this warpgroup has some there.
+  __device__ __forceinline__ int enter_next_job() {
+    JobPosition<T> next = slot_;
+    next.advance();
+    const int key_tiles = await_job(next);
+    if (key_tiles <= 0 || !has_rows(next)) return 0;
+    slot_ = next;
+    shared_.k_ring.full[k_.stage].wait(k_.parity);
+    return key_tiles;
+  }
+
   // Each turn issues the product with this tile's K and the last tile's V. The softmax of the first
-  // then overlaps the second, and the other warpgroups' turns.
-  __device__ __forceinline__ void attend(const Work& work, const QueryTile& q, int key_tiles,
-                                         Softmax& softmax, Sums& sums) {
+  // then overlaps the second, and the other warpgroups' turns. With kChainsJobs, the two tiles may
+  // belong to two jobs, so this ends with the sums of the last job that it has entered.
+  __device__ __forceinline__ void attend(int key_tiles, Softmax& softmax, Sums& sums) {
     if constexpr (T::kQInRegisters) {
+      const QueryTile& q = shared_.q[slot_.buffer];
       const uint32_t at =
           ptx::shared_address(&q) + q.offset(first_row() + lane_index() % 16, lane_index() / 16);
 #pragma unroll
@@ -60,26 +92,48 @@ class Consumer {
     Logits logits;
     Weights weights;
     shared_.k_ring.full[k_.stage].wait(k_.parity);
-    multiply_keys(q, logits);
-    weigh<0>(work, logits, softmax);
+    if constexpr (T::kChainsJobs) await_turn();
+    multiply_keys(logits);
+    if constexpr (T::kChainsJobs) pass_turn();
+    weigh<0>(logits, softmax);
     pack_weights<kType>(logits, weights);
     if (key_tiles > 1) shared_.k_ring.full[k_.stage].wait(k_.parity);
 
+    LogSum ended[2];
 #pragma unroll 1
-    for (int tile = 1; tile < key_tiles; ++tile) {
+    for (int left = key_tiles - 1;; --left) {
+      const bool crosses = left == 0;
+      if (crosses) {
+        if (!T::kChainsJobs || (left = enter_next_job()) == 0) break;
+        ended[0] = softmax.row_sum(0);
+        ended[1] = softmax.row_sum(1);
+        softmax = {};
+      }
       await_turn();
-      multiply_keys(q, logits);
+      multiply_keys(logits);
       multiply_values(weights, sums);
       pass_turn();
-      const bool moved = weigh<1>(work, logits, softmax);
+      const bool moved = weigh<1>(logits, softmax);  // always, for a job's first tile
       // Waiting here also keeps ptxas from moving the wait for V's product above the exponentials.
-      if (tile + 1 < key_tiles) shared_.k_ring.full[k_.stage].wait(k_.parity);
+      if (left > 1) shared_.k_ring.full[k_.stage].wait(k_.parity);
       finish_values(weights, sums);
-      if (moved) softmax.rescale(sums);
+      if (moved && crosses) {
+        finish(slot_.previous(), ended, sums);
+        clear(sums);
+      } else if (moved) {
+        softmax.rescale(sums);
+      }
       pack_weights<kType>(logits, weights);
     }
     multiply_values(weights, sums);
     finish_values(weights, sums);
+  }
+
+  __device__ __forceinline__ static void clear(Sums& sums) {
+#pragma unroll
+    for (int value = 0; value < T::kValueDim / 2; ++value) {
+      asm volatile("mov.f32 %0, 0f00000000;" : "+f"(sums[value]));
+    }
   }
 
   // A warpgroup without rows keeps the rings and the turns going, and leaves the tensor cores
@@ -90,7 +144,7 @@ class Consumer {
       shared_.k_ring.full[k_.stage].wait(k_.parity);
       shared_.k_ring.empty[k_.stage].arrive_as_warp();
       k_.advance();
-      if (tile > 0) {
+      if (T::kChainsJobs || tile > 0) {
         await_turn();
         pass_turn();
       }
@@ -100,7 +154,8 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void multiply_keys(const QueryTile& q, Logits& logits) {
+  __device__ __forceinline__ void multiply_keys(Logits& logits) {
+    const QueryTile& q = shared_.q[slot_.buffer];
     // A zero that seems to change, or ptxas would keep a wide head's descriptors on the stack.
     const uint32_t zero = T::kHeadDim > 128 ? k_.stage / 256 : 0;
     const ptx::MatrixDescriptor queries(ptx::shared_address(&q) + 64 * group_ * q.kRowBytes + zero);
@@ -122,13 +177,14 @@ class Consumer {
 
   // Waits for the logits, with kPending later products still in flight.
   template <int kPending>
-  __device__ __forceinline__ bool weigh(const Work& work, Logits& logits, Softmax& softmax) {
+  __device__ __forceinline__ bool weigh(Logits& logits, Softmax& softmax) {
     const TileRules& rules = shared_.rules[k_.stage];
     const int steps = rules.steps;
     ptx::wgmma_wait<kPending>();
     ptx::pin(logits);
     if (steps != 0)
-      apply_rules<kType, T::kScales>(logits, params_, work, rules, steps, first_row());
+      apply_rules<kType, T::kScales>(logits, params_, job_at(slot_).work, rules, steps,
+                                     first_row());
     shared_.k_ring.empty[k_.stage].arrive_as_warp();
     k_.advance();
     const bool moved = softmax.weigh(logits, params_.log2_scale);
@@ -175,6 +231,7 @@ class Consumer {
   const EngineParams& params_;
   Storage<T>& shared_;
   const int group_;
+  JobPosition<T> slot_;
   ptx::RingPosition<T::kKeyStages> k_;
   ptx::RingPosition<T::kValueStages> v_;
   uint32_t q_parts_[4 * kSteps];

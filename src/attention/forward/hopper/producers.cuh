@@ -71,15 +71,13 @@ template <class T>
 __device__ __forceinline__ void plan_jobs(const EngineParams& params, const TensorMaps& maps,
                                           const HopperParams& launch, Storage<T>& shared) {
   if (lane_index() == 0 && launch.has_query_map) ptx::prefetch_map(maps.queries);
-  // Every other role waits for this one.
-  gpu::await_previous_kernel();
-  if (params.schedule.partials() != 0) gpu::let_next_kernel_start();
+  if (!launch.plans_early) gpu::await_previous_kernel();
   int index = -1;
   for (JobPosition<T> slot;; slot.advance()) {
     Job& job = shared.jobs[slot.stage];
-    job.done.wait(slot.parity ^ 1);
-    const auto previous = slot.back(1);
-    if (launch.draws) shared.jobs[previous.stage].ending.wait(previous.parity);
+    job.done.sleep_until(slot.parity ^ 1);
+    const auto previous = slot.previous();
+    if (launch.draws) shared.jobs[previous.stage].ending.sleep_until(previous.parity);
     if (lane_index() == 0) {
       do {
         index = index < 0 ? blockIdx.x
@@ -100,14 +98,17 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, const Tens
                            work.queries.end == params.shape.queries);
     }
     job.planned.arrive_as_warp();
+    // Consumers and the storer touch memory only after q has come.
+    gpu::await_previous_kernel();
+    if (params.schedule.partials() != 0) gpu::let_next_kernel_start();
     if (finished) return;
 
     if (T::kQueryBuffers == 1 && launch.has_query_map && lane_index() < T::QueryTile::kPanels) {
       ptx::prefetch_box(maps.queries, lane_index() * T::QueryTile::kPanelColumns, work.head,
                         work.queries.begin, work.batch);
     }
-    const auto last_user = slot.back(T::kQueryBuffers);
-    shared.jobs[last_user.stage].done.wait(last_user.parity);
+    const auto last_user = T::kQueryBuffers == 1 ? previous : previous.previous();
+    shared.jobs[last_user.stage].done.sleep_until(last_user.parity);
     fetch_queries<T>(params, maps, launch, job, shared.q[slot.buffer]);
     __syncwarp();
   }
@@ -121,7 +122,7 @@ __device__ __forceinline__ void store_jobs(const TensorMaps& maps, Storage<T>& s
     Job& job = shared.jobs[slot.stage];
     job.planned.wait(slot.parity);
     if (job.key_tiles < 0) return;
-    job.staged.wait(slot.parity);
+    job.staged.sleep_until(slot.parity);
     if (job.stored_by_map && lane_index() == 0) {
       const Work& work = job.work;
 #pragma unroll
@@ -158,6 +159,17 @@ __device__ __forceinline__ void clear_hidden_rows(Tile& data, const EngineParams
   ptx::fence_for_async_reads();
 }
 
+// Into L2, which the kernel ahead may still write.
+template <int kKeys, class Tile>
+__device__ __forceinline__ void prefetch_first_tiles(const CUtensorMap& map, const Job& job) {
+  constexpr int kTiles = 2;
+  const int tile = lane_index() / Tile::kPanels;
+  if (tile >= lesser(job.key_tiles, kTiles)) return;
+  const Work& work = job.work;
+  ptx::prefetch_box(map, lane_index() % Tile::kPanels * Tile::kPanelColumns,
+                    work.runs[0].first_key + tile * kKeys, work.kv_head, work.batch);
+}
+
 template <class T, Operand kOperand, class Tile, int kStages>
 __device__ __forceinline__ void feed_ring(const EngineParams& params, const TensorMaps& maps,
                                           const HopperParams& launch, Storage<T>& shared,
@@ -165,6 +177,10 @@ __device__ __forceinline__ void feed_ring(const EngineParams& params, const Tens
   if (lane_index() == 0) ptx::prefetch_map(maps.keys[0][kOperand]);
   ptx::RingPosition<kStages> ring;
   uint32_t landed_parity = 0;
+  shared.jobs[0].planned.wait(0);
+  if (launch.plans_early)
+    prefetch_first_tiles<T::kKeys, Tile>(maps.keys[0][kOperand], shared.jobs[0]);
+  gpu::await_previous_kernel();
   for (JobPosition<T> slot;; slot.advance()) {
     Job& job = shared.jobs[slot.stage];
     job.planned.wait(slot.parity);

@@ -23,12 +23,14 @@ struct Tiling {
   static constexpr int kKeyStages = kEntry.k_stages;
   static constexpr int kValueStages = kEntry.v_stages;
   static constexpr int kQueryBuffers = kEntry.q_buffers;
-  static constexpr bool kQInRegisters = kEntry.q_in_registers;
-  static constexpr bool kScales = kEntry.scales_logits;
+  static constexpr bool kQInRegisters = kEntry.has(HopperTiling::kQInRegisters);
+  static constexpr bool kScales = kEntry.has(HopperTiling::kScales);
   static constexpr int kRows = kEntry.rows();
   static constexpr int kBlocksPerMultiprocessor = kEntry.blocks_per_multiprocessor();
   static_assert(kValueDim <= kHeadDim, "the output leaves through the tile of q");
 
+  static constexpr bool kChainsJobs = kEntry.has(HopperTiling::kChainsJobs);
+  static_assert(!kChainsJobs || (kQueryBuffers == 2 && !kQInRegisters), "both jobs need their q");
   static constexpr int kConsumerWarps = 4 * kConsumers;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
   static constexpr bool kSharesRegisters = kThreads * kBlocksPerMultiprocessor > 256;
@@ -80,9 +82,9 @@ struct JobPosition : ptx::RingPosition<kJobSlots> {
     buffer ^= T::kQueryBuffers - 1;
   }
   // Before the first job, the phase is one that passes at once.
-  __device__ RingPosition back(uint32_t jobs) const {
-    return stage >= jobs ? RingPosition{stage - jobs, parity}
-                         : RingPosition{stage + kJobSlots - jobs, parity ^ 1};
+  __device__ JobPosition previous() const {
+    return {{stage == 0 ? kJobSlots - 1 : stage - 1, stage == 0 ? parity ^ 1 : parity},
+            buffer ^ (T::kQueryBuffers - 1)};
   }
 };
 
