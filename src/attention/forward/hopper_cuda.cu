@@ -5,6 +5,8 @@
 namespace skiptile::attention {
 namespace {
 
+constexpr int kLongStreamKeys = 2048;
+
 bool map_keys(const EngineCall& call, int box_keys, TensorMaps& maps) {
   const Heads* operands[2][2] = {{&call.k, &call.v}, {&call.placed_k, &call.placed_v}};
   Shape shape = call.shape;
@@ -21,7 +23,8 @@ bool map_keys(const EngineCall& call, int box_keys, TensorMaps& maps) {
 }
 
 // Its coordinates are (channel, head, token, batch), so that a box has the order of a tile's rows.
-bool map_rows(const Heads& rows, int channels, const Shape& shape, const TileSize& tile, CUtensorMap& map) {
+bool map_rows(const Heads& rows, int channels, const Shape& shape, const TileSize& tile,
+              CUtensorMap& map) {
   if (!rows.vector_rows) return false;
   const auto made = gpu::make_tensor_map({rows.data,
                                           {channels, shape.heads, shape.queries, shape.batch},
@@ -42,17 +45,22 @@ std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCa
   const int box_keys = call.paged() ? tile.key_alignment : tile.keys;
   if (!map_keys(call, box_keys, plan.maps)) return std::nullopt;
   const int jobs = plan.schedule.jobs();
-  plan.blocks =
-      lesser(jobs, multiprocessors * kHopperTilings[plan.tiling].blocks_per_multiprocessor());
   const Shape& shape = call.shape;
-  plan.params = {
-      .jobs = jobs,
-      .box_keys = box_keys,
-      .has_query_map = !call.negate_q && map_rows(call.q, shape.head_dim, shape, tile, plan.maps.queries),
-      .has_out_map = map_rows(call.out, shape.value_dim, shape, tile, plan.maps.out),
-      .streams_keys = plan.schedule.works == int64_t{call.mask.sequences.count} * shape.kv_heads,
-      .plans_early = !call.mask.reads_memory(),
-      .draws = plan.schedule.uneven && jobs > plan.blocks};
+  const SequenceMask& sequences = call.mask.sequences;
+  const bool streams_keys = plan.schedule.works == int64_t{sequences.count} * shape.kv_heads;
+  // Long reads from DRAM go a little faster in fewer streams.
+  const int blocks = streams_keys && sequences.longest_keys >= kLongStreamKeys
+                         ? 1
+                         : kHopperTilings[plan.tiling].blocks_per_multiprocessor();
+  plan.blocks = lesser(jobs, multiprocessors * blocks);
+  plan.params = {.jobs = jobs,
+                 .box_keys = box_keys,
+                 .has_query_map = !call.negate_q &&
+                                  map_rows(call.q, shape.head_dim, shape, tile, plan.maps.queries),
+                 .has_out_map = map_rows(call.out, shape.value_dim, shape, tile, plan.maps.out),
+                 .streams_keys = streams_keys,
+                 .plans_early = !call.mask.reads_memory(),
+                 .draws = plan.schedule.uneven && jobs > plan.blocks};
   return plan;
 }
 

@@ -28,7 +28,8 @@ std::optional<HopperChoice> choose_hopper_tiling(const Shape& shape, const Mask&
     const int channels = tiling.head_dim + tiling.value_dim;
     if (!best) narrowest = channels;
     // A wider kernel can win only by wasting fewer rows.
-    if (channels > narrowest && kHopperTilings[best->tiling].consumers <= tiling.consumers) continue;
+    if (channels > narrowest && kHopperTilings[best->tiling].consumers <= tiling.consumers)
+      continue;
     const int blocks = tiling.blocks_per_multiprocessor();
     const float cycles = tensor_cycles(tiling.rows() * blocks, tiling.keys, channels);
     KernelShape kernel{tiling.rows(), tiling.keys, multiprocessors * blocks,

@@ -12,6 +12,7 @@ constexpr float kLeastGainOfSplits = 1.04F;
 constexpr int kLeastSplitKeys = 256;
 constexpr int kMaxSplits = 128;
 constexpr float kLongestEvenCall = 1e6;  // in cycles; over more, multiprocessors drift apart
+constexpr int kFewTiles = 8;
 constexpr int kCpuJobs = 16;
 
 TileSize tile_with(int heads, const SequenceMask& mask, const KernelShape& kernel, int page_size) {
@@ -55,10 +56,13 @@ KeyCounts count_keys(const Shape& shape, const Mask& mask, const TileSize& tile)
 }
 
 bool has_equal_works(const Mask& mask, const TileSize& tile) {
+  if (mask.reads_memory()) return false;
   const SequenceMask& sequences = mask.sequences;
-  return !mask.reads_memory() &&
-         (sequences.longest_queries <= tile.queries ||
-          (sequences.reach.begin == -kUnbounded && sequences.reach.end == kUnbounded));
+  const int tiles = ceil_div(sequences.longest_queries, tile.queries);
+  if (tiles <= 1) return true;
+  // Among few tiles, a short last one could fall to the same blocks every time.
+  if (tiles <= kFewTiles && sequences.longest_queries % tile.queries != 0) return false;
+  return sequences.reach.begin == -kUnbounded && sequences.reach.end == kUnbounded;
 }
 
 }  // namespace
