@@ -29,7 +29,9 @@ struct Tiling {
   static constexpr int kBlocksPerMultiprocessor = kEntry.blocks_per_multiprocessor();
   static_assert(kValueDim <= kHeadDim, "the output leaves through the tile of q");
 
-  static constexpr bool kChainsJobs = kEntry.has(HopperTiling::kChainsJobs);
+  // Before CUDA 12.8, chaining spills.
+  static constexpr bool kChainsJobs =
+      kEntry.has(HopperTiling::kChainsJobs) && CUDA_VERSION >= 12080;
   static_assert(!kChainsJobs || (kQueryBuffers == 2 && !kQInRegisters), "both jobs need their q");
   static constexpr int kConsumerWarps = 4 * kConsumers;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
