@@ -67,7 +67,7 @@ def _empty_lse(like: Array, shape: Sequence[int]) -> Array:
 def _results(
     operation: str, q: Array, v: AnyArray, out: Array | None, return_lse: bool, rank: int = 4
 ) -> tuple[Array, Array | None]:
-    shape = shape_of(operation, "q", q, rank)
+    shape: tuple[int, ...] = shape_of(operation, "q", q, rank)
     if out is None:
         paged = operation == "attention.paged"
         values = shape_of(operation, "v_pages" if paged else "v", v, 4 if paged else rank)
@@ -343,6 +343,15 @@ def block_sparse(
     return out if lse is None else (out, lse)
 
 
+def _check_like(name: str, part: AnyArray, first: AnyArray) -> None:
+    shape_of("attention.merge", name, part, first.ndim)
+    if dtype_name(part.dtype) != dtype_name(first.dtype):
+        raise TypeError(
+            f"attention.merge: {name} has dtype {part.dtype}, "
+            f"but the first of outs has {first.dtype}"
+        )
+
+
 def merge(
     outs: Sequence[Array], lses: Sequence[AnyArray], *, out: Array | None = None
 ) -> tuple[Array, Array]:
@@ -363,12 +372,10 @@ def merge(
     shape = shape_of(operation, "outs", first, 3, 4)
     for each_lse in lses:
         shape_of(operation, "lses", each_lse, len(shape) - 1)
-    for name, part in [*(("outs", each) for each in outs), ("out", first if out is None else out)]:
-        shape_of(operation, name, part, len(shape))
-        if dtype_name(part.dtype) != dtype_name(first.dtype):
-            raise TypeError(
-                f"{operation}: {name} has dtype {part.dtype}, but the first of outs has {first.dtype}"
-            )
+    for each_out in outs:
+        _check_like("outs", each_out, first)
+    if out is not None:
+        _check_like("out", out, first)
     so_far: tuple[AnyArray, AnyArray] = first, lses[0]
     for more in zip(outs[1:-1], lses[1:-1], strict=True):
         wide = empty(first, shape, "float32"), _empty_lse(first, shape)  # rounded once, at the end
