@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "attention/forward/tilings.h"
 #include "attention/plan/prepare.h"
@@ -117,7 +116,7 @@ Tensor Call::bind_workspace(Workspace workspace) {
   const Device device = check_.context().device;
   const WorkspacePlan plan(device, shape(), sequences(), engine_.finds_segments);
   const bool by_key = engine_.edits.mask.by_key;
-  // A plain call once needed only its counter. Given no more than that, it runs without splits.
+  // Released programs may pass a plain call no more than its counter. It then runs without splits.
   const bool bare = workspace.bytes < plan.bytes && !engine_.finds_segments && !by_key &&
                     workspace.bytes >= counter_bytes(device);
   const Tensor used = check_.workspace(workspace, bare ? counter_bytes(device) : plan.bytes);
@@ -146,9 +145,9 @@ void Call::run_into(const Tensor& out, Workspace workspace,
   bind_outputs(out);
   const Tensor scratch = bind_workspace(workspace);
   const Argument written[] = {{"out", out}, {"lse", lse_}, {"workspace", scratch}};
-  std::vector<Argument> read{{"q", q_}, {"sinks", sinks_}};
-  read.insert(read.end(), inputs);
-  check_.disjoint(written, read);
+  const Argument own_inputs[] = {{"q", q_}, {"sinks", sinks_}};
+  check_.disjoint(written, own_inputs);
+  check_.disjoint(written, std::span(inputs.begin(), inputs.size()));
   if (shape().empty()) return;
 
   SequenceMask& mask = sequences();

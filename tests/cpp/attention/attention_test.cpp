@@ -103,6 +103,13 @@ TEST_P(Attention, AttendsAcrossTileEdges) {
   }
 }
 
+TEST_P(Attention, RunsWithoutTheWorkspaceThatItsSplitsWouldTake) {
+  const Problem p(DType::kFloat32, 1, 1100, 8);
+  ASSERT_GT(attention::workspace_bytes(p.q, p.k), 500U);
+  attention::dense({}, p.q, p.k, p.v, p.out, Workspace{}, {.lse = p.lse});
+  p.expect_attention([](const Index&, int64_t) { return true; }, true);
+}
+
 TEST_P(Attention, FollowsABlockMask) {
   const Problem p(DType::kFloat32, 130, 130, 8);
   for (const int64_t block : {64, 128}) {
