@@ -69,7 +69,7 @@ lint: $(VENV)/.has-all
 	clang-format --dry-run --Werror $(CXX_SOURCES)
 	ffi=$$(echo $(VENV)/lib/python*/site-packages/tvm_ffi/include); \
 	printf '%s\n' $(TIDY_SOURCES) | xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- \
-	  -std=c++20 -fopenmp -Iinclude -Isrc -isystem "$$ffi" -mavx2 -mfma -mf16c \
+	  -std=c++20 -fopenmp -Iinclude -Isrc -Itests/cpp -isystem "$$ffi" -mavx2 -mfma -mf16c \
 	  -DSKIPTILE_ISA=avx2 -DSKIPTILE_ISA_VALUE=kAvx2 -DSKIPTILE_WITH_CUDA=1 -isystem $(CUDA_HEADERS)
 
 format: $(VENV)/.has-lint

@@ -7,7 +7,7 @@ namespace {
 
 void merge_row(const MergeParams& params, const MergeParams::Row& row) {
   for (int64_t first = 0; first < params.channels; first += kMaxHeadDim) {
-    const int64_t count = lesser<int64_t>(kMaxHeadDim, params.channels - first);
+    const auto count = lesser<int64_t>(kMaxHeadDim, params.channels - first);
     float sums[kMaxHeadDim] = {};
     for (int part = 0; part < 2; ++part) {
       if (row.shares[part] == 0) continue;
