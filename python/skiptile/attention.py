@@ -65,12 +65,18 @@ def _empty_lse(like: Array, shape: Sequence[int]) -> Array:
 
 
 def _results(
-    operation: str, q: Array, v: AnyArray, out: Array | None, return_lse: bool, rank: int = 4
+    operation: str,
+    q: Array,
+    v: AnyArray,
+    out: Array | None,
+    return_lse: bool,
+    rank: int = 4,
+    v_rank: int = 4,
+    v_name: str = "v",
 ) -> tuple[Array, Array | None]:
     shape: tuple[int, ...] = shape_of(operation, "q", q, rank)
     if out is None:
-        paged = operation == "attention.paged"
-        values = shape_of(operation, "v_pages" if paged else "v", v, 4 if paged else rank)
+        values = shape_of(operation, v_name, v, v_rank)
         out = empty(q, shape if values[-1] == shape[-1] else (*shape[:-1], values[-1]))
     return out, _empty_lse(q, shape) if return_lse else None
 
@@ -202,7 +208,7 @@ def varlen(
     rules = _rules(operation, window, softcap)
     most_queries = _checks.integer(operation, "max_seqlen_q", max_seqlen_q, 0)
     most_keys = _checks.integer(operation, "max_seqlen_k", max_seqlen_k, 0)
-    out, lse = _results(operation, q, v, out, return_lse, 3)
+    out, lse = _results(operation, q, v, out, return_lse, rank=3, v_rank=3)
     sequences = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
     _varlen(q, k, v, *sequences, out, lse, causal, scale, *rules, sinks)
     return out if lse is None else (out, lse)
@@ -272,7 +278,8 @@ def paged(
     rules = _rules(operation, window, softcap)
     if max_seqlen_q is not None:
         max_seqlen_q = _checks.integer(operation, "max_seqlen_q", max_seqlen_q, 0)
-    out, lse = _results(operation, q, v_pages, out, return_lse, 4 if cu_seqlens_q is None else 3)
+    rank = 4 if cu_seqlens_q is None else 3
+    out, lse = _results(operation, q, v_pages, out, return_lse, rank, v_name="v_pages")
     sequences = page_table, lengths, cu_seqlens_q, max_seqlen_q
     _paged(q, k_pages, v_pages, *sequences, out, lse, causal, scale, *rules, sinks)
     return out if lse is None else (out, lse)

@@ -7,13 +7,6 @@
 namespace skiptile::attention {
 namespace {
 
-void check_batched(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v) {
-  check_queries(check, q);
-  check.tensor({"k", k}, 4);
-  check.shaped({"k", k}, {q.size(0), k.size(1), k.size(2), q.size(3)});
-  check_keys(check, q, {"k", k}, {"v", v}, 4);
-}
-
 void set_key_lengths(const Checker& check, Call& call, Argument lengths) {
   call.sequences().key_lengths =
       check_lengths(check, lengths, call.shape().batch, call.shape().keys,
@@ -107,7 +100,8 @@ size_t workspace_bytes(const Tensor& q, const Tensor& k) {
 void dense(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
            const Tensor& out, Workspace workspace, const DenseOptions& options) {
   const Checker check("attention.dense", context);
-  check_batched(check, q, k, v);
+  check_batched(check, q, k);
+  check_keys(check, q, {"k", k}, {"v", v}, 4);
   Call call(check, q, k, v, options);
   const Argument lengths("key_lengths", options.key_lengths);
   set_key_lengths(check, call, lengths);
@@ -119,7 +113,8 @@ void block_sparse(const Context& context, const Tensor& q, const Tensor& k, cons
                   const Tensor& block_mask, const Tensor& out, Workspace workspace,
                   const BlockSparseOptions& options) {
   const Checker check("attention.block_sparse", context);
-  check_batched(check, q, k, v);
+  check_batched(check, q, k);
+  check_keys(check, q, {"k", k}, {"v", v}, 4);
   Call call(check, q, k, v, options);
   const Shape& shape = call.shape();
   const int64_t block = options.block_size;

@@ -44,11 +44,15 @@ void check_keys(const Checker& check, const Tensor& q, Argument k, Argument v, i
                 " heads, but their number must divide the ", heads, " heads of q");
 }
 
-Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
-                    std::optional<float> scale) {
+void check_batched(const Checker& check, const Tensor& q, const Tensor& k) {
   check_queries(check, q);
   check.tensor({"k", k}, 4);
   check.shaped({"k", k}, {q.size(0), k.size(1), k.size(2), q.size(3)});
+}
+
+Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                    std::optional<float> scale) {
+  check_batched(check, q, k);
   check.shaped({"v", v}, shape_of(k));
   check_keys(check, q, {"k", k}, {"v", v}, 4);
   return bind_inputs(check, q, k, v, scale);

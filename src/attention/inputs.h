@@ -76,6 +76,9 @@ Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, cons
 // For k and v of any first dimension, and v of any head_dim. All have `rank` dimensions.
 void check_keys(const Checker& check, const Tensor& q, Argument k, Argument v, int rank);
 
+// Checks q, and that k has its batch size and head_dim.
+void check_batched(const Checker& check, const Tensor& q, const Tensor& k);
+
 // Checks q alone, for the functions that size a workspace from it.
 void check_queries(const Checker& check, const Tensor& q);
 
