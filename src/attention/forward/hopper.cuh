@@ -24,6 +24,7 @@ struct HopperParams {
   bool has_out_map;
   bool streams_keys;  // each is read once, so it should not stay in L2
   bool plans_early;   // plans read no memory, so they need not wait for the kernel ahead
+  bool edits_logits;  // of every tile
   bool draws;         // jobs come from the counter
 };
 

@@ -6,7 +6,7 @@ namespace skiptile::attention {
 namespace {
 
 constexpr int kLeastPageKeys = 8;
-constexpr float kChainedJobCycles = 800;
+constexpr float kChainedJobCycles = 1800;
 
 bool serves(const HopperTiling& tiling, const Shape& shape, int block_size) {
   return tiling.head_dim >= shape.head_dim && tiling.value_dim >= shape.value_dim &&

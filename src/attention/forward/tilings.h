@@ -46,7 +46,7 @@ inline constexpr HopperTiling kHopperTilings[] = {
     { 80,  80, 3,  96, 3, 2, 2, kChainsJobs,             0.80F},
     { 96,  96, 3,  96, 3, 2, 2, kChainsJobs,             0.88F},
     {128, 128, 3,  64, 4, 4, 2, kNone,                   0.95F},
-    {128, 128, 3,  64, 4, 4, 2, kChainsJobs,             0.94F},
+    {128, 128, 3,  64, 4, 4, 2, kChainsJobs,             0.93F},
     {128, 128, 2, 128, 3, 2, 2, kQInRegisters,           0.88F},
     {128, 128, 2, 128, 3, 2, 2, kScales,                 0.87F},
     {128, 128, 1,  64, 3, 2, 2, kQInRegisters | kScales, 0.65F},

@@ -21,9 +21,7 @@ struct ElementMask {
   SKIPTILE_HD float bias(const char* row, int key) const {
     const char* element = row + key * elements.strides[3];
     if (dtype == DType::kBool) return *element != 0 ? 0.0F : -kInfinity;
-    if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(element);
-    const uint16_t bits = *reinterpret_cast<const uint16_t*>(element);
-    return dtype == DType::kBFloat16 ? bfloat16_to_float(bits) : float16_to_float(bits);
+    return load_float(element, dtype, 0);
   }
   SKIPTILE_HD float key_bias(int sequence, int key) const {
     return bias(elements.address(sequence), key);

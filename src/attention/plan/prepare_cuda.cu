@@ -1,6 +1,7 @@
 #include "attention/plan/prepare.h"
 #include "cuda/block_scan.cuh"
 #include "cuda/early_launch.cuh"
+#include "cuda/warp.cuh"
 
 namespace skiptile::attention {
 namespace {
@@ -28,14 +29,11 @@ __device__ void write_segments(const EngineCall& call, int block) {
   if (mask.packed) call.sequences.report_faults(index, mask.count);
 }
 
-// A thread looks at one token, and its warp clears the few that need it.
 __device__ void clear_tokens(const EngineCall& call, int block) {
   const int token = block * kThreads + threadIdx.x;
-  const int lane = threadIdx.x % gpu::kWarpSize;
-  const bool outside = token < call.shape.queries && is_outside_sequences(call, token);
-  for (unsigned lanes = __ballot_sync(gpu::kAllLanes, outside); lanes != 0; lanes &= lanes - 1) {
-    clear_token(call, token - lane + __ffs(lanes) - 1, lane, gpu::kWarpSize);
-  }
+  gpu::share_items(
+      token, token < call.shape.queries && is_outside_sequences(call, token),
+      [&](int outside, int lane) { clear_token(call, outside, lane, gpu::kWarpSize); });
 }
 
 __device__ void number_tiles(const EngineCall& call) {

@@ -121,6 +121,24 @@ class KeyTiles {
     return true;
   }
 
+  // Takes the next tiles that every query sees whole, up to one that needs next(). Bit i stands for
+  // the tile that begins at first_key + i * tile_keys.
+  SKIPTILE_HD uint32_t take_plain(int& first_key) {
+    if (!refill()) return 0;
+    const KeyRun& run = work_.runs[run_];
+    first_key = run.first_key + base_ * tile_keys_;
+    const int begin = run.window.seen_by(work_.queries.end - 1).begin;
+    const int end = run.window.seen_by(work_.queries.begin).end;
+    const uint32_t whole = ballot([&](int bit) {
+      const int key = first_key + bit * tile_keys_;
+      return key >= begin && key + tile_keys_ <= end;
+    });
+    const uint32_t others = pending_ & (mixed_ | ~whole);
+    const uint32_t taken = pending_ & (others - 1) & ~others;
+    pending_ ^= taken;
+    return taken;
+  }
+
   // Uses the walk up.
   SKIPTILE_HD int count() {
     int tiles = 0;
@@ -134,6 +152,17 @@ class KeyTiles {
     return __popc(bits);
 #else
     return __builtin_popcount(bits);
+#endif
+  }
+
+  template <class Test>
+  SKIPTILE_HD static uint32_t ballot(Test test) {
+#ifdef __CUDA_ARCH__
+    return __ballot_sync(~0U, test(static_cast<int>(threadIdx.x % 32)));
+#else
+    uint32_t bits = 0;
+    for (int bit = 0; bit < 32; ++bit) bits |= uint32_t{test(bit)} << bit;
+    return bits;
 #endif
   }
 
@@ -166,18 +195,8 @@ class KeyTiles {
         base_ = 0;
       }
       if (run_ >= work_.run_count) return false;
-#ifdef __CUDA_ARCH__
-      const KeyMarks::Mark mark = mark_of(base_ + threadIdx.x % 32);
-      pending_ = __ballot_sync(~0U, mark != KeyMarks::kHidden);
-      mixed_ = __ballot_sync(~0U, mark == KeyMarks::kMixed);
-#else
-      mixed_ = 0;
-      for (int bit = 0; bit < 32; ++bit) {
-        const KeyMarks::Mark mark = mark_of(base_ + bit);
-        pending_ |= uint32_t{mark != KeyMarks::kHidden} << bit;
-        mixed_ |= uint32_t{mark == KeyMarks::kMixed} << bit;
-      }
-#endif
+      pending_ = ballot([&](int bit) { return mark_of(base_ + bit) != KeyMarks::kHidden; });
+      mixed_ = ballot([&](int bit) { return mark_of(base_ + bit) == KeyMarks::kMixed; });
     }
     return true;
   }

@@ -1,4 +1,4 @@
-#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 #include "topk/attend/attend.h"
 
 namespace skiptile::topk {
@@ -6,7 +6,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A thread looks at one row, and its warp clears the few that need it.
 __global__ void __launch_bounds__(kThreads, 2)
     prepare(const __grid_constant__ PrepareParams params) {
   const int thread = blockIdx.x * kThreads + threadIdx.x;
@@ -17,11 +16,9 @@ __global__ void __launch_bounds__(kThreads, 2)
        index += threads) {
     params.write_segment(index);
   }
-  const int lane = threadIdx.x % gpu::kWarpSize;
   const bool outside = thread < params.rows && !params.sequences.around(thread).holds(thread);
-  for (unsigned rows = __ballot_sync(gpu::kAllLanes, outside); rows != 0; rows &= rows - 1) {
-    params.clear_if_outside(thread - lane + __ffs(rows) - 1, lane, gpu::kWarpSize);
-  }
+  gpu::share_items(thread, outside,
+                   [&](int row, int lane) { params.clear_if_outside(row, lane, gpu::kWarpSize); });
 }
 
 }  // namespace

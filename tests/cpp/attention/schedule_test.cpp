@@ -50,13 +50,25 @@ void expect_each_pair_once(const EngineParams& params) {
     Work work{};
     params.plan(job, work);
     KeyTiles tiles(work, params.schedule.tile.keys);
-    for (KeyTile tile{}; tiles.next(tile);) {
+    const int tile_keys = params.schedule.tile.keys;
+    const auto visit = [&](const KeyTile& tile) {
       for (int row = 0; row < params.row_count(work); ++row) {
         const Row place = params.row_of(work, row);
         const Interval keys = tile.window.seen_by(place.token - work.queries.begin);
         rows.at((work.batch * shape.heads + place.head) * shape.queries + place.token)
             .add(tile.begin + keys.begin, tile.begin + keys.end);
       }
+    };
+    // Every other job is walked as Hopper's loaders do.
+    for (KeyTile tile{};;) {
+      int first_key = 0;
+      const uint32_t plain = job % 2 == 0 ? tiles.take_plain(first_key) : 0;
+      for (int bit = 0; bit < 32; ++bit) {
+        if ((plain >> bit & 1) != 0) visit({first_key + bit * tile_keys, {{0, tile_keys}}, false});
+      }
+      if (plain != 0) continue;
+      if (!tiles.next(tile)) break;
+      visit(tile);
     }
   }
   const Interval reach = params.mask.sequences.reach;

@@ -44,17 +44,16 @@ class Consumer {
     return shared_.jobs[slot.stage];
   }
 
-  // Returns its number of key tiles, or -1 at the block's end. The shuffles tell ptxas that a warp
-  // agrees.
+  // Returns its number of key tiles, or -1 at the block's end.
   __device__ __forceinline__ int await_job(const JobPosition<T>& slot) const {
     Job& job = job_at(slot);
     job.planned.wait(slot.parity);
-    const int key_tiles = __shfl_sync(gpu::kAllLanes, job.key_tiles, 0);
+    const int key_tiles = uniform(job.key_tiles);
     if (key_tiles >= 0) job.has_queries.wait(slot.parity);
     return key_tiles;
   }
   __device__ __forceinline__ bool has_rows(const JobPosition<T>& slot) const {
-    return 64 * group_ < __shfl_sync(gpu::kAllLanes, params_.row_count(job_at(slot).work), 0);
+    return 64 * group_ < uniform(params_.row_count(job_at(slot).work));
   }
 
   __device__ __forceinline__ void finish(const JobPosition<T>& slot, const LogSum (&weights)[2],
@@ -115,7 +114,7 @@ class Consumer {
       pass_turn();
       const bool moved = weigh<1>(logits, softmax);  // always, for a job's first tile
       // Waiting here also keeps ptxas from moving the wait for V's product above the exponentials.
-      if (left > 1) shared_.k_ring.full[k_.stage].wait(k_.parity);
+      if (left != 1) shared_.k_ring.full[k_.stage].wait(k_.parity);
       finish_values(weights, sums);
       if (moved && crosses) {
         finish(slot_.previous(), ended, sums);
@@ -142,14 +141,14 @@ class Consumer {
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile) {
       shared_.k_ring.full[k_.stage].wait(k_.parity);
-      shared_.k_ring.empty[k_.stage].arrive_as_warp();
+      shared_.k_ring.empty[k_.stage].arrive();
       k_.advance();
       if (T::kChainsJobs || tile > 0) {
         await_turn();
         pass_turn();
       }
       shared_.v_ring.full[v_.stage].wait(v_.parity);
-      shared_.v_ring.empty[v_.stage].arrive_as_warp();
+      shared_.v_ring.empty[v_.stage].arrive();
       v_.advance();
     }
   }
@@ -185,7 +184,7 @@ class Consumer {
     if (steps != 0)
       apply_rules<kType, T::kScales>(logits, params_, job_at(slot_).work, rules, steps,
                                      first_row());
-    shared_.k_ring.empty[k_.stage].arrive_as_warp();
+    shared_.k_ring.empty[k_.stage].arrive();
     k_.advance();
     const bool moved = softmax.weigh(logits, params_.log2_scale);
     ptx::pin(logits);
@@ -211,7 +210,7 @@ class Consumer {
     ptx::wgmma_wait<0>();
     ptx::pin(weights);
     ptx::pin(sums);
-    shared_.v_ring.empty[v_.stage].arrive_as_warp();
+    shared_.v_ring.empty[v_.stage].arrive();
     v_.advance();
   }
 

@@ -20,16 +20,15 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
       *static_cast<Storage<T>*>(__cvta_shared_to_generic(__shfl_sync(gpu::kAllLanes, address, 0)));
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
-  // The shuffle tells the compiler that a warp agrees on it.
-  const int warp = __shfl_sync(gpu::kAllLanes, threadIdx.x / gpu::kWarpSize, 0);
+  const int warp = uniform(threadIdx.x / gpu::kWarpSize);
   if (warp < 4) {
     if constexpr (T::kSharesRegisters) ptx::release_registers<T::kProducerRegisters>();
     if (warp == 0) {
       plan_jobs(params, maps, launch, shared);
     } else if (warp == 1) {
-      feed_ring<T, kK>(params, maps, launch, shared, shared.k, shared.k_ring);
+      Loader<T, kK>(params, maps, launch, shared).run();
     } else if (warp == 2) {
-      feed_ring<T, kV>(params, maps, launch, shared, shared.v, shared.v_ring);
+      Loader<T, kV>(params, maps, launch, shared).run();
     } else {
       store_jobs(maps, shared);
     }

@@ -12,6 +12,9 @@ namespace skiptile::attention::hopper {
 using ptx::Barrier;
 using ptx::kWarpgroupThreads;
 
+// Tells ptxas that the warp agrees on a value.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(gpu::kAllLanes, value, 0); }
+
 // An entry of kHopperTilings.
 template <int kIndex>
 struct Tiling {
@@ -46,6 +49,10 @@ struct Tiling {
 
 // Enough that the loaders can run into the next job while the last is still being stored.
 inline constexpr int kJobSlots = 3;
+
+// A block draws its next job this many tiles before it needs it. Any sooner, it would take work
+// that an idle block could have had.
+inline constexpr int kLeadTiles = 16;
 
 // A job on its way through a block.
 struct Job {
@@ -104,13 +111,13 @@ struct Storage {
   __device__ void init_barriers() {
     for (Job& job : jobs) {
       job.planned.init(1);
-      job.has_queries.init(1);
+      job.has_queries.init(gpu::kWarpSize);
       job.ending.init(1);
       job.staged.init(T::kConsumerWarps);
       job.done.init(3);  // the loaders and the storer
     }
-    k_ring.init(T::kConsumerWarps);
-    v_ring.init(T::kConsumerWarps);
+    k_ring.init(T::kConsumers * kWarpgroupThreads);
+    v_ring.init(T::kConsumers * kWarpgroupThreads);
     landed.init(1);
     ptx::fence_for_async_reads();
   }
