@@ -3,9 +3,9 @@
 import importlib
 from types import ModuleType
 
-from . import _native, attention, rope, sparse24, topk, video
+from . import _native, adaptive, attention, rope, sparse24, topk, video
 
-__all__ = ["attention", "check", "rope", "sparse24", "topk", "video"]
+__all__ = ["adaptive", "attention", "check", "rope", "sparse24", "topk", "video"]
 __version__: str = _native.function("version")()
 
 

@@ -10,14 +10,7 @@
 namespace skiptile {
 
 template <class Params>
-void run(const Context& context, const Params& params) {
-  if (context.device.is_cuda()) {
-    const gpu::DeviceGuard guard(context.device);  // throws in a CPU-only build
-#if SKIPTILE_WITH_CUDA
-    run_cuda(context, params);
-#endif
-    return;
-  }
+void run_on_cpu(const Params& params) {
   switch (active_isa()) {
 #ifdef __x86_64__
     case Isa::kAmx:
@@ -30,6 +23,18 @@ void run(const Context& context, const Params& params) {
     default:
       return run_cpu<Isa::kBaseline>(params);
   }
+}
+
+template <class Params>
+void run(const Context& context, const Params& params) {
+  if (context.device.is_cuda()) {
+    const gpu::DeviceGuard guard(context.device);  // throws in a CPU-only build
+#if SKIPTILE_WITH_CUDA
+    run_cuda(context, params);
+#endif
+    return;
+  }
+  run_on_cpu(params);
 }
 
 // For calls that synchronise, which would otherwise spoil the capture with CUDA's own error.

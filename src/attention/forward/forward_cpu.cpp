@@ -1,17 +1,11 @@
+#include "attention/forward/cpu_blocks.h"
 #include "attention/forward/few_rows.h"
-#include "attention/forward/query_block.h"
 #include "attention/forward/splits.h"
 #include "attention/plan/prepare.h"
 #include "cpu/threads.h"
 
-#ifdef __x86_64__
-#include "attention/forward/bf16_block.h"
-#endif
-
 namespace skiptile::attention {
 namespace {
-
-using WorkBody = void (*)(const EngineParams&, const Work&);
 
 // One block of a tile's rows, with the rules that hide and change its logits.
 template <class Block>
@@ -127,25 +121,6 @@ template <class Block>
                   [&](auto type) { FewRows<type>(params, work).run(); });
 }
 
-#ifdef __x86_64__
-template <class Unit>
-void attend_in_bf16(const EngineParams& params, const Work& work) {
-  [[maybe_unused]] const Unit unit;
-  attend_blocks<Bf16Block<Unit>>(params, work);
-}
-#endif
-
-WorkBody choose_kernel([[maybe_unused]] DType dtype) {
-#ifdef __x86_64__
-  if constexpr (cpu::kIsa == Isa::kAvx512) {
-    const Isa isa = dtype == DType::kBFloat16 ? active_isa() : cpu::kIsa;
-    if (isa == Isa::kAmx) return attend_in_bf16<cpu::TileUnit>;
-    if (isa == Isa::kAvx512Bf16) return attend_in_bf16<cpu::VectorUnit>;
-  }
-#endif
-  return attend_blocks<QueryBlock>;
-}
-
 void merge_work(const EngineParams& params, const Work& work) {
   for (int row = 0; row < params.row_count(work); ++row) {
     for (int channel = 0; channel < params.shape.value_dim; channel += kMergedChannels) {
@@ -175,11 +150,13 @@ void run_cpu<cpu::kIsa>(const EngineCall& given) {
   const Schedule& schedule = call.schedule = cpu_schedule(call.shape, call.mask, call.limits());
   prepare_on_host(call);
   const int64_t keys = greater(call.shape.keys, call.mask.sequences.longest_keys) / schedule.splits;
-  const WorkBody attend_many_rows = choose_kernel(call.dtype);
+  const Isa isa = active_isa();
   for_jobs(call, 0, 1, kCpuTileRows * (keys + call.shape.head_dim) * 16,
            [&](const EngineParams& params, const Work& work) {
-             const bool few = params.row_count(work) <= kMostFewRows;
-             (few ? attend_few_rows : attend_many_rows)(params, work);
+             if (params.row_count(work) <= kMostFewRows) return attend_few_rows(params, work);
+             with_block_type(params.dtype, isa, [&]<class Block>(std::type_identity<Block>) {
+               attend_blocks<Block>(params, work);
+             });
            });
   const int64_t work_bytes =
       int64_t{schedule.splits} * schedule.partial_rows * call.shape.value_dim * 4;

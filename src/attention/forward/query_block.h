@@ -7,6 +7,7 @@
 #include "attention/plan/tiles.h"
 #include "cpu/convert.h"
 #include "cpu/exp2.h"
+#include "cpu/lane_products.h"
 
 namespace skiptile::attention {
 inline namespace SKIPTILE_ISA {
@@ -87,8 +88,9 @@ class QueryBlock {
               const Edit& edit = {}) {
     Column weights[kBlockKeys];
     for (int64_t key = 0; key < block.count; key += 4) {
-      multiply(block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,
-               [&](int at, int part, Floats logits) { weights[key + at].set(part, logits); });
+      cpu::multiply_lanes<4>(
+          block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,
+          [&](int at, int part, Floats logits) { weights[key + at].set(part, logits); });
     }
     Floats shrink[kVectors];
     for (int part = 0; part < kVectors; ++part) {
@@ -104,11 +106,11 @@ class QueryBlock {
     }
     if (skip_hidden) return add_seen_values(block, weights, shrink, sees);
     for (int channel = 0; channel < value_dim_; channel += 4) {
-      multiply(block.values + channel, 1, value_dim_, weights, block.count,
-               [&](int at, int part, Floats products) {
-                 Column& sum = sums_[channel + at];
-                 sum.set(part, sum[part] * shrink[part] + products);
-               });
+      cpu::multiply_lanes<4>(block.values + channel, 1, value_dim_, weights, block.count,
+                             [&](int at, int part, Floats products) {
+                               Column& sum = sums_[channel + at];
+                               sum.set(part, sum[part] * shrink[part] + products);
+                             });
     }
   }
 
@@ -122,28 +124,6 @@ class QueryBlock {
 
  private:
   using Column = cpu::Column<float, kVectors>;  // one number for each query
-
-  // For four `at`, the sum over `step` of scalars[at * across + step * along] * columns[step].
-  template <class Keep>
-  SKIPTILE_HD static void multiply(const float* scalars, int64_t across, int64_t along,
-                                   const Column* columns, int steps, const Keep& keep) {
-    Floats sums[4][kVectors] = {};
-#pragma GCC unroll 2
-    for (int step = 0; step < steps; ++step, scalars += along) {
-#pragma GCC unroll 4
-      for (int at = 0; at < 4; ++at) {
-#pragma GCC unroll 4
-        for (int part = 0; part < kVectors; ++part) {
-          sums[at][part] += scalars[at * across] * columns[step][part];
-        }
-      }
-    }
-#pragma GCC unroll 4
-    for (int at = 0; at < 4; ++at) {
-#pragma GCC unroll 4
-      for (int part = 0; part < kVectors; ++part) keep(at, part, sums[at][part]);
-    }
-  }
 
   template <class Sees>
   void add_seen_values(const KeyBlock& block, const Column* weights, const Floats* shrink,

@@ -1,0 +1,141 @@
+// Attends with one softmax to the chosen blocks and to the summaries of the rest.
+#include "adaptive/steps_cpu.h"
+#include "attention/forward/cpu_blocks.h"
+#include "core/paging.h"
+
+namespace skiptile::adaptive {
+inline namespace SKIPTILE_ISA {
+namespace {
+
+constexpr int kJobRows = 192;  // whole blocks of every kind
+
+// Some regrouped queries of one head, and the blocks that they take.
+struct Job {
+  int head;
+  int count = 0;
+  int rows[kJobRows];
+  const Rank* ranks = nullptr;  // null takes every block
+  Rank threshold = 0;
+
+  bool takes(int block) const { return ranks == nullptr || ranks[block] >= threshold; }
+};
+
+// Calls keep(index among the job's rows, output). Out of line, so that a thread's stack holds the
+// buffers of one kind of block only.
+template <class Block, class Keep>
+[[gnu::noinline]] void attend_job(const Entry& entry, const Job& job, const Keep& keep) {
+  using Keys = typename Block::Keys;
+  static_assert(kJobRows % Block::kRows == 0);
+  Block blocks[kJobRows / Block::kRows];
+  const std::span used(blocks, ceil_div(job.count, Block::kRows));
+  for (int first = 0; Block & block : used) {
+    block.start(entry, [&](int row) {
+      return first + row < job.count ? entry.query_place(job.head, job.rows[first + row])
+                                     : attention::RowPlace{};
+    });
+    first += Block::kRows;
+  }
+
+  Keys keys;
+  const auto attend_rows = [&](bool summaries, const auto& edit) {
+    int rows[Keys::kCapacity];
+    int count = 0;
+    const auto flush = [&] {
+      keys.load(entry, entry.placed_keys(), entry.placed_values(), entry.shape.kv_head(job.head),
+                count, [&](int at) {
+                  return Paging::Slot{0, rows[at]};
+                });
+      for (Block& block : used) block.attend(keys, attention::AllSeen{}, false, edit);
+      count = 0;
+    };
+    for (int block = 0; block < entry.blocks().count(); ++block) {
+      if (job.takes(block) == summaries) continue;
+      const int first_run = entry.summary_row(block * kBlockRuns);
+      const auto [begin, end] =
+          summaries ? Interval{first_run, first_run + kBlockRuns} : entry.blocks()[block];
+      for (int row = begin; row < end; ++row) {
+        rows[count++] = row;
+        if (count == Keys::kCapacity) flush();
+      }
+    }
+    if (count != 0) flush();
+  };
+  attend_rows(false, attention::Unedited{});
+  const float bias = std::log2(float{kRunKeys}) / entry.log2_scale;
+  attend_rows(true,
+              [bias](int /*key*/, int /*part*/, cpu::Floats logits) { return logits + bias; });
+
+  for (int row = 0; row < job.count; ++row) {
+    float sums[kMaxHeadDim];
+    const float factor = blocks[row / Block::kRows].read(row % Block::kRows, sums).normaliser();
+    for (int at = 0; at < entry.shape.value_dim; ++at) sums[at] *= factor;
+    keep(row, sums);
+  }
+}
+
+template <class Keep>
+void attend(const Entry& entry, Isa isa, const Job& job, const Keep& keep) {
+  attention::with_block_type(entry.dtype, isa, [&]<class Block>(std::type_identity<Block>) {
+    attend_job<Block>(entry, job, keep);
+  });
+}
+
+int64_t job_cost(const Entry& entry) { return int64_t{entry.real_count} * kTileQueries * 4; }
+
+}  // namespace
+
+void attend_tiles(const Entry& entry, Rank threshold) {
+  const Pieces pieces{entry.shape.queries, kTileQueries};
+  const Heads& out = entry.out;
+  const Isa isa = active_isa();
+  for_pairs(entry.shape.heads, pieces.count(), job_cost(entry), [&](int head, int piece) {
+    const auto [begin, end] = pieces[piece];
+    Job job{.head = head,
+            .ranks = entry.ranks_of(head, begin / entry.tiles().size),
+            .threshold = threshold};
+    for (int row = begin; row < end; ++row) job.rows[job.count++] = row;
+    attend(entry, isa, job, [&](int at, const float* result) {
+      const int token = entry.queries_of(head)[job.rows[at]].index;
+      cpu::write_floats(result, entry.shape.value_dim, out.data, entry.dtype,
+                        out.offset(0, token, head), out.channel_stride);
+    });
+  });
+}
+
+float measure_error(const Entry& entry) {
+  const Shape& shape = entry.shape;
+  const Pieces pieces{entry.probe_count(), kTileQueries};
+  const auto probes_of = [&](int head) { return entry.probes + int64_t{head} * kProbes; };
+  const Isa isa = active_isa();
+  for_pairs(shape.heads, pieces.count(), job_cost(entry), [&](int head, int piece) {
+    const Interval probes = pieces[piece];
+    Job job{.head = head};
+    for (int probe = probes.begin; probe < probes.end; ++probe) {
+      job.rows[job.count++] = other_member_of(stratum_of(shape.queries, pieces.total, probe), head);
+    }
+    attend(entry, isa, job, [&](int at, const float* exact) {
+      Probe& probe = probes_of(head)[probes.begin + at] = {};
+      if (!is_finite(exact, shape.value_dim)) return;
+      float result[kMaxHeadDim];
+      read_row(entry, entry.out, entry.queries_of(head)[job.rows[at]].index, head, shape.value_dim,
+               result);
+      for (int channel = 0; channel < shape.value_dim; ++channel) {
+        const double wanted = exact[channel];
+        probe.squared_norm += wanted * wanted;
+        probe.squared_errors[0] += (result[channel] - wanted) * (result[channel] - wanted);
+      }
+    });
+  });
+  double norms = 0;
+  double errors = 0;
+  for (int head = 0; head < shape.heads; ++head) {
+    for (const Probe& probe : std::span(probes_of(head), pieces.total)) {
+      norms += probe.squared_norm;
+      errors += probe.squared_errors[0];
+    }
+  }
+  return errors == 0 ? 0 : static_cast<float>(std::sqrt(errors / norms));
+}
+
+}  // namespace SKIPTILE_ISA
+}  // namespace skiptile::adaptive

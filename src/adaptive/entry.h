@@ -1,0 +1,97 @@
+// One batch entry on its way through the steps of docs/adaptive.md.
+#pragma once
+
+#include "adaptive/geometry.h"
+#include "attention/inputs.h"
+#include "core/isa.h"
+
+namespace skiptile::adaptive {
+
+using attention::Heads;
+using attention::Shape;
+
+// The densities at which probes measure the error.
+inline constexpr int kLevels = 24;
+inline constexpr int kHistogramBins = 1 << 16;
+
+struct Token {
+  float features[kFeatures];
+  float position;  // along the axis of its group
+  int index;       // in q or k
+};
+
+struct Probe {
+  double squared_norm;  // of the exact output
+  double squared_errors[kLevels];
+};
+
+// The workspace. Arrays have room for all keys, and their first dimension counts heads.
+struct Buffers {
+  int* real_keys;
+  float* moments;  // [heads + kv heads][head_dim + 1][head_dim]: a covariance, then the mean
+  Token* queries;  // in the regrouped order, like everything below
+  Token* keys;
+  char* placed_k;  // [kv heads][keys, then summaries][head_dim]
+  char* placed_v;
+  float* spreads;  // [kv heads][blocks]: the part of a score that no query changes
+  Rank* ranks;     // [heads][tiles][blocks]
+  int64_t* histogram;
+  Probe* probes;  // [heads][kProbes]
+};
+
+struct Outcome {
+  Rank threshold = 0;
+  float density = 1;
+  float error = 0;
+};
+
+// Its tensors hold this entry alone.
+struct Entry : attention::Inputs, Buffers {
+  Heads out;
+  int real_count = 0;  // of keys
+  float tolerance = 0;
+  float density = 0;  // if there is no tolerance
+  bool measures = false;
+  Outcome* outcome = nullptr;  // its threshold stays 0, and `out` unwritten, where exact is better
+
+  Pieces tiles() const { return tiles_of(shape.queries); }
+  Pieces blocks() const { return {real_count, kBlockKeys}; }
+  Pieces runs() const { return {real_count, kRunKeys}; }
+  int probe_count() const { return lesser(kProbes, shape.queries); }
+
+  float* covariance(int flat_head) const {
+    return moments + int64_t{flat_head} * (shape.head_dim + 1) * shape.head_dim;
+  }
+  float* mean(int flat_head) const {
+    return covariance(flat_head) + int64_t{shape.head_dim} * shape.head_dim;
+  }
+  Token* queries_of(int head) const { return queries + int64_t{head} * shape.queries; }
+  Token* keys_of(int kv_head) const { return keys + int64_t{kv_head} * real_count; }
+  float* spreads_of(int kv_head) const { return spreads + int64_t{kv_head} * blocks().count(); }
+  Rank* ranks_of(int head, int tile) const {
+    return ranks + (int64_t{head} * tiles().count() + tile) * blocks().count();
+  }
+
+  // Where a run's summary stands among the placed keys.
+  int summary_row(int run) const { return real_count + run; }
+  Heads placed_keys() const { return placed(placed_k, shape.head_dim); }
+  Heads placed_values() const { return placed(placed_v, shape.value_dim); }
+
+  attention::RowPlace query_place(int head, int row) const {
+    return {q.offset(0, queries_of(head)[row].index, head), true};
+  }
+
+ private:
+  Heads placed(char* data, int channels) const {
+    Heads heads;
+    heads.data = data;
+    heads.token_stride = channels;
+    heads.head_stride = int64_t{channels} * summary_row(runs().count());
+    return heads;
+  }
+};
+
+template <Isa>
+void run_cpu(const Entry& entry);
+
+}  // namespace skiptile::adaptive

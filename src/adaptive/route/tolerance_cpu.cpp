@@ -1,0 +1,204 @@
+// Measures the error of sampled queries at many densities, and picks the least that is enough. The
+// chosen sets are nested, so one pass over k and v serves them all.
+#include <algorithm>
+
+#include "adaptive/route/query_lanes.h"
+
+namespace skiptile::adaptive {
+inline namespace SKIPTILE_ISA {
+namespace {
+
+constexpr double kLeastDensity = 0.005;
+constexpr double kGreatestDensity = 0.9;  // past it, exact attention is as fast
+// A few queries make most of the error, so a sample of them is more often too low than too high.
+constexpr double kAim = 0.95;
+constexpr double kStandardErrors = 0.5;
+constexpr float kHeadroom = 20;  // of a weight, as a power of two
+
+using Probes = QueryLanes<1>;
+using Column = Probes::Column;
+
+class ProbeLanes {
+ public:
+  ProbeLanes(const Entry& entry, std::span<const Level> levels, int head, int first)
+      : entry_(entry),
+        levels_(levels),
+        channels_(entry.shape.value_dim),
+        head_(head),
+        count_(lesser(cpu::kLanes, entry.probe_count() - first)),
+        results_(entry.probes + int64_t{head} * kProbes + first),
+        probes_(entry, head) {
+    for (int lane = 0; lane < cpu::kLanes; ++lane) {
+      const int probe = first + lesser(lane, count_ - 1);
+      const int row = member_of(stratum_of(entry.shape.queries, entry.probe_count(), probe), head);
+      finite_[lane] = probes_.set(lane, {row, row + 1}) != 0;
+      ranks_[lane] = entry.ranks_of(head, row / entry.tiles().size);
+    }
+  }
+
+  void add(int block) {
+    const Interval keys = entry_.blocks()[block];
+    const int first_run = entry_.summary_row(block * kBlockRuns);
+    const Interval runs{first_run, first_run + (keys.size() == kBlockKeys ? kBlockRuns : 0)};
+    Column weights[kBlockKeys];
+    Column run_weights[Probes::kAcross];
+    probes_.multiply(keys, weights);
+    probes_.multiply(runs, run_weights);
+    follow_largest(weights, keys.size(), run_weights, runs.size());
+    Column exact[kMaxHeadDim + 1];
+    Column summarised[kMaxHeadDim + 1];
+    attend(keys, 1, weights, exact);
+    attend(runs, kRunKeys, run_weights, summarised);
+    for (int at = 0; at <= channels_; ++at) exact_[at].set(0, exact_[at][0] + exact[at][0]);
+    for (int lane = 0; lane < count_; ++lane) {
+      const Rank rank = ranks_[lane][block];
+      const auto skipped = std::ranges::count_if(
+          levels_, [rank](const Level& level) { return rank < level.threshold; });
+      if (skipped == 0) continue;
+      float* change = changes_[lane][skipped - 1];
+      for (int at = 0; at <= channels_; ++at) {
+        change[at] += summarised[at].lanes[lane] - exact[at].lanes[lane];
+      }
+    }
+  }
+
+  void store() const {
+    for (int lane = 0; lane < count_; ++lane) {
+      double sums[kMaxHeadDim + 1];
+      double exact[kMaxHeadDim];
+      double squared_norm = 0;
+      for (int at = 0; at <= channels_; ++at) sums[at] = exact_[at].lanes[lane];
+      for (int at = 0; at < channels_; ++at) {
+        exact[at] = sums[at] / sums[channels_];
+        squared_norm += exact[at] * exact[at];
+      }
+      Probe& result = results_[lane] = {};
+      if (!finite_[lane] || !std::isfinite(squared_norm)) continue;
+      result.squared_norm = squared_norm;
+      for (int level = kLevels - 1; level >= 0; --level) {
+        for (int at = 0; at <= channels_; ++at) sums[at] += changes_[lane][level][at];
+        // Where the summaries miss nearly all of the weight, what is left is lost in rounding.
+        const bool lost = sums[channels_] < 1e-4 * exact_[channels_].lanes[lane];
+        for (int at = 0; at < channels_; ++at) {
+          const double error = (lost ? 0 : sums[at] / sums[channels_]) - exact[at];
+          result.squared_errors[level] += error * error;
+        }
+      }
+    }
+  }
+
+ private:
+  // Moves the origin of a lane whose weights would grow too large.
+  void follow_largest(const Column* products, int count, const Column* more, int more_count) {
+    Floats largest = origin_;
+    for (int at = 0; at < count + more_count; ++at) {
+      const Floats product = at < count ? products[at][0] : more[at - count][0];
+      largest = product > largest ? product : largest;
+    }
+    const auto moves = (largest - origin_) * entry_.log2_scale > kHeadroom;
+    if (!cpu::any(moves)) return;
+    const Floats origin = moves ? largest : origin_;
+    const Floats shrink = probes_.weight(origin_, origin);
+    origin_ = origin;
+    for (int at = 0; at <= channels_; ++at) exact_[at].set(0, exact_[at][0] * shrink);
+    for (int lane = 0; lane < count_; ++lane) {
+      for (int level = 0; moves[lane] != 0 && level < kLevels; ++level) {
+        for (int at = 0; at <= channels_; ++at) changes_[lane][level][at] *= shrink[lane];
+      }
+    }
+  }
+
+  // Gives the weighted sums of some placed values, and then the sum of the weights.
+  void attend(Interval rows, float keys_each, Column* products, Column* sums) const {
+    Floats total{};
+    for (int row = 0; row < rows.size(); ++row) {
+      products[row].set(0, probes_.weight(products[row][0], origin_) * keys_each);
+      total += products[row][0];
+    }
+    sums[channels_].set(0, total);
+    const Heads values = entry_.placed_values();
+    alignas(64) float scalars[kBlockKeys * kMaxHeadDim];
+    cpu::read_floats(values.data, entry_.dtype,
+                     values.offset(0, rows.begin, entry_.shape.kv_head(head_)), 1,
+                     int64_t{rows.size()} * channels_, scalars);
+    for (int first = 0; first < channels_; first += Probes::kAcross) {
+      cpu::multiply_lanes<Probes::kAcross>(
+          scalars + first, 1, channels_, products, rows.size(),
+          [&](int at, int part, Floats sum) { sums[first + at].set(part, sum); });
+    }
+  }
+
+  const Entry& entry_;
+  std::span<const Level> levels_;
+  int channels_;
+  int head_;
+  int count_;
+  Probe* results_;
+  Probes probes_;
+  const Rank* ranks_[cpu::kLanes];
+  bool finite_[cpu::kLanes];
+  Floats origin_ = cpu::broadcast<Floats>(-FLT_MAX);
+  Column exact_[kMaxHeadDim + 1] = {};
+  // Summary minus exact, over the blocks that are skipped at this level and taken at the next.
+  float changes_[cpu::kLanes][kLevels][kMaxHeadDim + 1] = {};
+};
+
+// The relative error at a level, with a margin for the chance in the sample.
+double estimate_error(const Entry& entry, int level) {
+  double norms = 0;
+  double errors = 0;
+  double squares = 0;
+  for (int head = 0; head < entry.shape.heads; ++head) {
+    for (int at = 0; at < entry.probe_count(); ++at) {
+      const Probe& probe = entry.probes[int64_t{head} * kProbes + at];
+      norms += probe.squared_norm;
+      errors += probe.squared_errors[level];
+      squares += probe.squared_errors[level] * probe.squared_errors[level];
+    }
+  }
+  return errors == 0 ? 0 : std::sqrt((errors + kStandardErrors * std::sqrt(squares)) / norms);
+}
+
+// About the relative error of rounding the output.
+double rounding_of(DType dtype) {
+  return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-20;
+}
+
+}  // namespace
+
+double density_for_tolerance(const Entry& entry) {
+  const double rounding = rounding_of(entry.dtype);
+  if (entry.tolerance <= rounding) return 1;
+  const double allowed = kAim * std::sqrt(entry.tolerance * entry.tolerance - rounding * rounding);
+  Level levels[kLevels];
+  for (int level = 0; level < kLevels; ++level) {
+    levels[level].density =
+        kLeastDensity * std::pow(kGreatestDensity / kLeastDensity, level / (kLevels - 1.0));
+  }
+  find_levels(entry, levels);
+  for_pairs(entry.shape.heads, ceil_div(entry.probe_count(), cpu::kLanes),
+            int64_t{entry.real_count} * entry.shape.head_dim * 16, [&](int head, int piece) {
+              ProbeLanes lanes(entry, levels, head, piece * cpu::kLanes);
+              for (int block = 0; block < entry.blocks().count(); ++block) lanes.add(block);
+              lanes.store();
+            });
+
+  // From the top, because the error need not fall with every block that is added.
+  double enough = 1;
+  double its_error = 0;
+  for (int level = kLevels - 1; level >= 0; --level) {
+    const double error = estimate_error(entry, level);
+    const double density = levels[level].density;
+    if (!(error <= allowed)) {
+      if (!(its_error > 0 && std::isfinite(error))) return enough;
+      const double part = std::log(allowed / its_error) / std::log(error / its_error);
+      return enough * std::pow(density / enough, part);
+    }
+    enough = density;
+    its_error = error;
+  }
+  return enough;
+}
+
+}  // namespace SKIPTILE_ISA
+}  // namespace skiptile::adaptive

@@ -1,0 +1,44 @@
+"""Data with the structure that adaptive attention looks for, and a view of what it chose."""
+
+import numpy as np
+import torch
+
+from skiptile import _native, attention
+
+
+def clustered(queries, keys, heads=2, kv_heads=2, head_dim=32, value_dim=32, batch=1, spread=0.3):
+    """fp32 q, k and v whose tokens lie around 24 topics, in random order."""
+    topics = np.random.randn(24, kv_heads, 2 * head_dim + value_dim)
+
+    def draw(tokens, channels, repeats):
+        centres = topics[np.random.randint(24, size=(batch, tokens))][..., channels]
+        centres = centres.repeat(repeats, axis=2)
+        return torch.from_numpy(centres + spread * np.random.randn(*centres.shape)).float()
+
+    return (
+        draw(queries, slice(head_dim), heads // kv_heads),
+        draw(keys, slice(head_dim), 1),
+        draw(keys, slice(-value_dim, None), 1),
+    )
+
+
+def errors_of(out, q, k, v, **options):
+    """The true relative error of each batch entry."""
+    exact = attention.dense(q.float(), k.float(), v.float(), **options).double().flatten(1)
+    return ((out.double().flatten(1) - exact).norm(dim=1) / exact.norm(dim=1)).tolist()
+
+
+def with_choice(q, k, v, density, *, key_lengths=None, mask=None, scale=None, tile=128):
+    """The output, the reported densities, and the orders and blocks that the reference takes."""
+    (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
+    out = q.new_empty(batch, queries, heads, value_dim)
+    densities, errors = torch.empty(2, batch)
+    choice = (
+        torch.full((batch, heads, queries), -1, dtype=torch.int32),
+        torch.full((batch, kv_heads, keys), -1, dtype=torch.int32),
+        torch.zeros(batch, heads, -(-queries // tile), -(-keys // 64), dtype=torch.bool),
+    )
+    _native.function("adaptive_attention_showing_choice")(
+        q, k, v, key_lengths, mask, out, densities, errors, None, density, scale, *choice
+    )
+    return out, densities, [part.numpy() for part in choice]
