@@ -54,35 +54,37 @@ struct Entry : attention::Inputs, Buffers {
   bool measures = false;
   Outcome* outcome = nullptr;  // its threshold stays 0, and `out` unwritten, where exact is better
 
-  Pieces tiles() const { return tiles_of(shape.queries); }
-  Pieces blocks() const { return {real_count, kBlockKeys}; }
-  Pieces runs() const { return {real_count, kRunKeys}; }
-  int probe_count() const { return lesser(kProbes, shape.queries); }
+  SKIPTILE_HD Pieces tiles() const { return tiles_of(shape.queries); }
+  SKIPTILE_HD Pieces blocks() const { return {real_count, kBlockKeys}; }
+  SKIPTILE_HD Pieces runs() const { return {real_count, kRunKeys}; }
+  SKIPTILE_HD int probe_count() const { return lesser(kProbes, shape.queries); }
 
-  float* covariance(int flat_head) const {
+  SKIPTILE_HD float* covariance(int flat_head) const {
     return moments + int64_t{flat_head} * (shape.head_dim + 1) * shape.head_dim;
   }
-  float* mean(int flat_head) const {
+  SKIPTILE_HD float* mean(int flat_head) const {
     return covariance(flat_head) + int64_t{shape.head_dim} * shape.head_dim;
   }
-  Token* queries_of(int head) const { return queries + int64_t{head} * shape.queries; }
-  Token* keys_of(int kv_head) const { return keys + int64_t{kv_head} * real_count; }
-  float* spreads_of(int kv_head) const { return spreads + int64_t{kv_head} * blocks().count(); }
-  Rank* ranks_of(int head, int tile) const {
+  SKIPTILE_HD Token* queries_of(int head) const { return queries + int64_t{head} * shape.queries; }
+  SKIPTILE_HD Token* keys_of(int kv_head) const { return keys + int64_t{kv_head} * real_count; }
+  SKIPTILE_HD float* spreads_of(int kv_head) const {
+    return spreads + int64_t{kv_head} * blocks().count();
+  }
+  SKIPTILE_HD Rank* ranks_of(int head, int tile) const {
     return ranks + (int64_t{head} * tiles().count() + tile) * blocks().count();
   }
 
   // Where a run's summary stands among the placed keys.
-  int summary_row(int run) const { return real_count + run; }
-  Heads placed_keys() const { return placed(placed_k, shape.head_dim); }
-  Heads placed_values() const { return placed(placed_v, shape.value_dim); }
+  SKIPTILE_HD int summary_row(int run) const { return real_count + run; }
+  SKIPTILE_HD Heads placed_keys() const { return placed(placed_k, shape.head_dim); }
+  SKIPTILE_HD Heads placed_values() const { return placed(placed_v, shape.value_dim); }
 
-  attention::RowPlace query_place(int head, int row) const {
+  SKIPTILE_HD attention::RowPlace query_place(int head, int row) const {
     return {q.offset(0, queries_of(head)[row].index, head), true};
   }
 
  private:
-  Heads placed(char* data, int channels) const {
+  SKIPTILE_HD Heads placed(char* data, int channels) const {
     Heads heads;
     heads.data = data;
     heads.token_stride = channels;

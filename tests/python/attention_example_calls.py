@@ -3,7 +3,7 @@
 import numpy as np
 from example import Example, Inexact, integers
 
-from skiptile import attention, reference
+from skiptile import adaptive, attention, reference
 
 TOKENS = 70
 PAGE_SIZE, WIDTH = 16, 5
@@ -91,3 +91,13 @@ ATTENTION_EXAMPLES = [
         attends=True,
     ),
 ]
+
+# It stands apart because it has no GPU back end.
+ADAPTIVE_EXAMPLE = Example(
+    "adaptive",
+    "adaptive.attention",
+    make_lengths,
+    adaptive.attention,
+    lambda **arrays: reference.attention.dense(**arrays).out.view(Inexact),
+    attends=True,
+)

@@ -4,6 +4,7 @@
 #include <list>
 #include <string>
 
+#include "skiptile/adaptive.h"
 #include "skiptile/attention.h"
 #include "skiptile/rope.h"
 #include "skiptile/sparse24.h"

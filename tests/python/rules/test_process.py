@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import on_each_device, raises
 
-from skiptile import attention, compat, sparse24, topk, video
+from skiptile import adaptive, attention, compat, sparse24, topk, video
 
 
 class Stop(Exception):
@@ -34,6 +34,7 @@ def long_product():
 TOKENS = 2**20
 LONG_CALLS = {
     "dense": lambda: attention.dense(*[endless(1, TOKENS, 1, 64)] * 3),
+    "adaptive": lambda: adaptive.attention(*[endless(1, TOKENS // 2, 1, 64)] * 3, density=0.9),
     "numpy": lambda: attention.dense(*[endless(1, TOKENS, 1, 64).numpy()] * 3),
     "select": lambda: topk.select(endless(TOKENS, 64, 64), endless(TOKENS, 1, 64), topk.Config()),
     "video": lambda: video.attention(
