@@ -9,6 +9,7 @@ from pathlib import Path
 from .._tools.errors import UsageError
 from ..demo.inputs import Inputs
 from . import (
+    adaptive,
     attention,
     attention_options,
     attention_shapes,
@@ -32,6 +33,7 @@ _FAMILIES = (
     attention,
     attention_shapes,
     attention_options,
+    adaptive,
     video,
     video_attention,
     topk,

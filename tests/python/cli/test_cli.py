@@ -297,9 +297,11 @@ def test_block_scores_counts_only_the_scores_it_needs():
 
 
 def test_bench_covers_every_kernel():
-    for device in ("cpu", "cuda"):
+    cpu_only = {"adaptive.attention"}
+    on_both = set(OPERATIONS) - NO_KERNEL - cpu_only
+    for device, operations in ("cpu", on_both | cpu_only), ("cuda", on_both):
         cases = bench.select(device, [])
-        assert {case.operation for case in cases} == set(OPERATIONS) - NO_KERNEL
+        assert {case.operation for case in cases} == operations
         assert len({case.name for case in cases}) == len(cases)
 
 

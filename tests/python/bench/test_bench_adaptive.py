@@ -1,0 +1,38 @@
+"""The benchmark's cases for adaptive attention."""
+
+import json
+
+import pytest
+import torch
+
+from skiptile import bench
+from skiptile.cli import main
+
+
+def error(result, exact):
+    return (result - exact).norm() / exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("budget", "is_sparse"), [({"density": 0.25}, True), ({"tolerance": 0.05}, False)]
+)
+def test_the_baselines_are_dense_and_only_computed_pairs_count(budget, is_sparse):
+    torch.manual_seed(0)
+    workload = bench.adaptive.on_noise("cpu", 2048, 2, 32, **budget)
+    assert list(workload.baselines) == ["SDPA dense", "skiptile dense"]
+    pytorch, own = (baseline() for baseline in workload.baselines.values())
+    assert pytorch.dtype == torch.float32
+    assert error(own, pytorch) < 1e-5
+    assert (error(workload.run(), pytorch) > 0.01) == is_sparse
+    share = workload.flops / (4 * 2 * 2048**2 * 32)
+    assert share == pytest.approx(budget.get("density", 1), abs=0.03)
+
+
+def test_the_command_times_both_cases(monkeypatch, capsys):
+    monkeypatch.setattr(bench.adaptive, "_CPU_SHAPE", (2048, 1, 16))
+    assert main(["bench", "--device", "cpu", "--only", "adaptive.attention", "--json"]) == 0
+    by_density, by_tolerance = json.loads(capsys.readouterr().out)["cases"]
+    assert "density 0.1" in by_density["shape"]
+    assert "density 1.00" in by_tolerance["shape"]
+    for case in by_density, by_tolerance:
+        assert list(case["vs_baselines"]) == ["SDPA dense", "skiptile dense"]
