@@ -1,5 +1,6 @@
-"""Sparse VideoGen in the video transformers of diffusers. See docs/diffusers.md."""
+"""Adaptive attention and Sparse VideoGen in the models of diffusers. See docs/diffusers.md."""
 
+import numbers
 import warnings
 import weakref
 from typing import Any
@@ -8,11 +9,14 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ... import _checks
+from .. import _adaptive
+from . import _intercept, _run
 from ._models import Family, family_of
 from ._processors import Processor
+from ._report import Table
 from ._schedule import OPERATION, Schedule
 
-__all__ = ["disable", "enable_sparse_attention"]
+__all__ = ["disable", "enable_adaptive_attention", "enable_sparse_attention", "report"]
 
 _PIPELINE_COMPONENTS = "transformer", "transformer_2"
 _HOOK_HANDLE = "_skiptile_hook_handle"
@@ -91,8 +95,9 @@ class _ReadCall:
             self.schedule.begin_call(*grid, timestep, self._video_steps())
 
 
-def _restore(model: Any, family: Family) -> None:
-    for layer in family.layers(model):
+def _restore(model: Any) -> None:
+    _intercept.remove(model)
+    for _, layer in _intercept.attention_layers(model):
         if isinstance(layer.processor, Processor):
             layer.set_processor(layer.processor.stock)
     if handle := vars(model).pop(_HOOK_HANDLE, None):
@@ -141,7 +146,7 @@ def enable_sparse_attention(
 
     schedule = Schedule(dense_steps)  # one for all: a second transformer takes over in mid-video
     for model, family in transformers:
-        _restore(model, family)
+        _restore(model)
         for index, layer in enumerate(family.layers(model)):
             layer_density = 1.0 if index < dense_layers else density
             layer.set_processor(family.processor(layer.processor, schedule, layer_density))
@@ -149,7 +154,96 @@ def enable_sparse_attention(
         setattr(model, _HOOK_HANDLE, model.register_forward_pre_hook(hook, with_kwargs=True))
 
 
+def _denoisers(operation: str, target: object) -> dict[str, torch.nn.Module]:
+    """By their names in the pipeline. A bare model's name is empty."""
+    parts = {"": target}
+    if not isinstance(target, torch.nn.Module):
+        members = getattr(target, "__dict__", {}).items()
+        parts = {name: part for name, part in members if "transformer" in name or "unet" in name}
+    models: dict[str, torch.nn.Module] = {}
+    for name, part in sorted(parts.items()):
+        model = getattr(part, "_orig_mod", part)
+        if not isinstance(model, torch.nn.Module) or model in models.values():
+            continue
+        if any(_intercept.attention_layers(model)):
+            models[name] = model
+    if not models:
+        raise TypeError(
+            f"{operation}: the model is a {type(target).__name__}, but must be a diffusers model "
+            "with attention processors, or a pipeline with one"
+        )
+    return models
+
+
+def _count_or_share(operation: str, dense_steps: object) -> int | float:
+    if isinstance(dense_steps, numbers.Integral):
+        return int(_checks.integer(operation, "dense_steps", dense_steps, 0))
+    share = _checks.real(operation, "dense_steps", dense_steps)
+    if not 0 <= share <= 1:
+        raise ValueError(
+            f"{operation}: dense_steps is {share}, but a share must be from 0 to 1; "
+            "a count of steps is an int"
+        )
+    return share
+
+
+def enable_adaptive_attention(
+    pipe_or_transformer: object,
+    *,
+    tolerance: float | None = None,
+    density: float | None = None,
+    dense_steps: int | float = 0.2,
+    dense_layers: int = 1,
+) -> None:
+    """Make any model run its long self-attention on `adaptive.attention`.
+
+    Calling this again replaces the settings, and starts a new `report`.
+
+    Args:
+        tolerance: the relative error allowed in each layer's attention; by default 0.05.
+        density: in its place, the share of query-key pairs that a layer computes.
+        dense_steps: the denoising steps at the start of each video that stay exact. An int is
+            their number, and a float their share.
+        dense_layers: how many of each transformer's first long self-attention layers stay exact.
+    """
+    operation = _run.OPERATION
+    models = _denoisers(operation, pipe_or_transformer)
+    budget = _adaptive.checked_budget(operation, tolerance, density)
+    dense_steps = _count_or_share(operation, dense_steps)
+    dense_layers = _checks.integer(operation, "dense_layers", dense_layers, 0)
+    for model in models.values():
+        for _, layer in _intercept.attention_layers(model):
+            _intercept.check_backend(_stock_processor(layer))
+        if dense_steps and _intercept.timestep_parameter(model) is None:
+            raise ValueError(
+                f"{operation}: dense_steps is {dense_steps}, but {type(model).__name__} takes no "
+                "timestep to count steps by; pass dense_steps=0"
+            )
+
+    pipeline = None if "" in models else pipe_or_transformer
+    run = _run.Run(budget, dense_steps, dense_layers, pipeline)
+    for name, model in models.items():
+        _restore(model)
+        _intercept.install(model, name, run)
+
+
+def report(pipe_or_transformer: object) -> Table:
+    """Each attention layer's calls, density and measured error since `enable_adaptive_attention`.
+
+    The result prints as a table. It is a tuple of rows (layer, calls, density, error, exact).
+    """
+    operation = "diffusers.report"
+    table = Table(
+        module._skiptile_layer.tally.row(f"{model_name}.{name}".strip("."))
+        for model_name, model in _denoisers(operation, pipe_or_transformer).items()
+        for name, module in _intercept.enabled_layers(model)
+    )
+    if not table:
+        raise ValueError(f"{operation}: call enable_adaptive_attention on the model first")
+    return table
+
+
 def disable(pipe_or_transformer: object) -> None:
-    """Give the model its own attention processors back, if sparse attention is enabled."""
-    for model, family in _transformers("diffusers.disable", pipe_or_transformer):
-        _restore(model, family)
+    """Give the model its own attention back, if adaptive or sparse attention is enabled."""
+    for model in _denoisers("diffusers.disable", pipe_or_transformer).values():
+        _restore(model)

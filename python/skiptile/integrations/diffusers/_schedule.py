@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import _native, attention, video
+from ._steps import next_step, why_every_step_is_dense
 
 OPERATION = "diffusers.enable_sparse_attention"
 _READS_ON_THE_HOST = (torch.Tag.cudagraph_unsafe,)
@@ -26,20 +27,11 @@ def _warn_once(state: Tensor, entry: int, message: str) -> None:
 
 
 def _count_step(state: Tensor, now: float, dense_steps: int, video_steps: int) -> None:
-    """Timesteps fall within a video, and repeat when guidance calls the model twice a step."""
     last, step = float(state[_LAST_TIMESTEP]), int(state[_STEP])
     if now == last:
         return
-    state[_LAST_TIMESTEP], state[_STEP] = now, 0 if now > last else step + 1
-
-    if video_steps:
-        too_short, cause = video_steps <= dense_steps, f"the video has {video_steps} steps"
-    elif now > last:
-        too_short, cause = 0 <= step < dense_steps, f"the last video had {step + 1} steps"
-    else:
-        too_short = now < (dense_steps - step - 1) * (last - now)
-        cause = f"at its pace, from timestep {last:g} to {now:g}, the video ends before that"
-    if too_short:
+    state[_LAST_TIMESTEP], state[_STEP] = now, next_step(step, last, now)
+    if cause := why_every_step_is_dense(step, last, now, dense_steps, video_steps):
         message = f"dense_steps is {dense_steps}, but {cause}, so it runs at a density of 1"
         _warn_once(state, _WARNED_OF_STEPS, f"{message}; lower dense_steps")
 
