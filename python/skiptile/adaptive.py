@@ -72,7 +72,7 @@ def attention(
     [batch or 1, 1, 1, keys] hide padding. Short inputs run exactly.
     """
     operation = "adaptive.attention"
-    shape = shape_of(operation, "q", q, 4)
+    shape: tuple[int, ...] = shape_of(operation, "q", q, 4)
     if out is None:
         out = empty(q, (*shape[:-1], shape_of(operation, "v", v, 4)[-1]))
     densities = empty(q, shape[:1], "float32") if return_report else None

@@ -67,6 +67,7 @@ Features main_axis(std::span<const Token> tokens) {
   return axis;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): each level halves the tokens
 void sort_group(std::span<Token> tokens, int grain, int leaf) {
   if (std::ssize(tokens) <= leaf) return;
   const int half = first_half(static_cast<int>(tokens.size()), grain);

@@ -25,7 +25,8 @@ void for_summaries(const Entry& entry, const Samples& samples, const Body& body)
 
 // Adds, for each block, the squares of its shares of the samples' softmax. The sums are kept as the
 // bits of the ranks.
-void add_squared_shares(const Entry& entry, const Samples& samples, Floats queries, Rank* sums) {
+void add_squared_shares(const Entry& entry, const Samples& samples, Floats queries,
+                        std::span<Rank> sums) {
   const auto weight = [&](int run, Floats product, Floats origin) {
     return samples.weight(product, origin) * static_cast<float>(entry.runs()[run].size());
   };
@@ -63,7 +64,7 @@ void rank_tile(const Entry& entry, int head, int tile) {
       const auto [begin, end] = members[first + lane];
       queries[lane] = static_cast<float>(samples.set(lane, {rows.begin + begin, rows.begin + end}));
     }
-    add_squared_shares(entry, samples, queries, ranks);
+    add_squared_shares(entry, samples, queries, std::span(ranks, blocks.count()));
   }
   const float* spreads = entry.spreads_of(entry.shape.kv_head(head));
   for (int block = 0; block < blocks.count(); ++block) {

@@ -1,6 +1,7 @@
 #include "skiptile/adaptive.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "adaptive/geometry.h"
@@ -73,6 +74,7 @@ TEST(AdaptiveWorkspace, IsRefusedIfShort) {
       refuses("workspace", [&] { adaptive::attention({}, x, x, x, out, scratch, options); }));
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): as the kernel does
 void collect_cuts(int begin, int tokens, int grain, int leaf, std::set<int>& cuts) {
   cuts.insert(begin);
   if (tokens <= leaf) return;
