@@ -12,6 +12,8 @@ namespace skiptile::adaptive {
 inline namespace SKIPTILE_ISA {
 
 using attention::kMaxHeadDim;
+// Padding among the queries may hold anything, and must not steer the choice for the others.
+using cpu::is_finite;
 
 // regroup/
 void find_features(const Entry& entry);
@@ -40,13 +42,6 @@ inline void read_row(const Entry& entry, const Heads& tensor, int token, int hea
                      float* row) {
   cpu::read_floats(tensor.data, entry.dtype, tensor.offset(0, token, head), tensor.channel_stride,
                    channels, row);
-}
-
-// Padding among the queries may hold anything, and must not steer the choice for the others.
-inline bool is_finite(const float* row, int channels) {
-  uint32_t largest = 0;
-  for (int at = 0; at < channels; ++at) largest = greater(largest, bits_as<uint32_t>(row[at]) << 1);
-  return largest < bits_as<uint32_t>(kInfinity) << 1;
 }
 
 // Calls body(first, second) for every pair below the two counts.

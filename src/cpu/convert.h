@@ -112,6 +112,12 @@ inline void read_floats(const void* data, DType dtype, int64_t first, int64_t st
   for (; done < count; ++done) out[done] = load_float(data, dtype, first + done * stride);
 }
 
+inline bool is_finite(const float* values, int count) {
+  uint32_t largest = 0;
+  for (int at = 0; at < count; ++at) largest = greater(largest, bits_as<uint32_t>(values[at]) << 1);
+  return largest < bits_as<uint32_t>(kInfinity) << 1;
+}
+
 // Rounds `count` values into data[first], data[first + stride], ...
 inline void write_floats(const float* values, int64_t count, void* data, DType dtype, int64_t first,
                          int64_t stride) {

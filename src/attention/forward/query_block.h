@@ -38,13 +38,7 @@ class KeyBlock {
     memset(keys + count * head_dim, 0, (round_up(count, 4) - count) * head_dim * sizeof(float));
   }
 
-  bool values_are_finite(int value_dim) const {
-    uint32_t largest = 0;
-    for (int at = 0; at < count * value_dim; ++at) {
-      largest = greater(largest, bits_as<uint32_t>(values[at]) << 1);
-    }
-    return largest < bits_as<uint32_t>(kInfinity) << 1;
-  }
+  bool values_are_finite(int value_dim) const { return cpu::is_finite(values, count * value_dim); }
 
   int count = 0;
   alignas(64) float keys[kBlockKeys * kMaxHeadDim];
