@@ -11,7 +11,7 @@ It runs the encoder of V-JEPA 2 (a download of 1.3 GB) with the band of `skiptil
 
 Both are |sparse - exact| / |exact|. Times are of attention alone, with its choosing and its report.
 The defaults make 32,768 tokens, and each method takes one more pass through the model.
-Adaptive attention runs on the CPU only so far. Needs `pip install "skiptile[examples]"`.
+It needs `pip install "skiptile[examples]"`.
 """
 
 import argparse
@@ -41,6 +41,7 @@ COLOURS = {BAND: "#c8553d", BY_DENSITY: "#2a78b8", BY_TOLERANCE: "#3a9454"}
 ATTENTION_NAME = "video_quality"
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attended = tuple[Tensor, float, float | None]  # the output, its density and any reported error
 T = TypeVar("T")
 
 
@@ -48,13 +49,14 @@ T = TypeVar("T")
 class Method:
     family: str
     setting: float
-    attend: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, float]]  # the output and its density
+    attend: Callable[[Tensor, Tensor, Tensor], Attended]
 
 
 @dataclass(frozen=True)
 class Layer:
     error: float
     density: float
+    reported_error: float | None
     seconds: float
     dense_seconds: float
 
@@ -129,8 +131,8 @@ def band_method(layout: video.Layout, density: float) -> Method:
     outside = max(layout.tokens - half_width, 0)
     covered = 1 - outside * (outside + 1) / layout.tokens**2  # all but two corners of the square
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, float]:
-        return video.attention(q, k, v, layout, half_width=half_width), covered
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        return video.attention(q, k, v, layout, half_width=half_width), covered, None
 
     return Method(BAND, density, attend)
 
@@ -138,11 +140,11 @@ def band_method(layout: video.Layout, density: float) -> Method:
 def adaptive_method(family: str, setting: float) -> Method:
     density, tolerance = (setting, None) if family == BY_DENSITY else (None, setting)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, float]:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Attended:
         out, report = adaptive.attention(
             q, k, v, density=density, tolerance=tolerance, return_report=True
         )
-        return out, float(report.density)
+        return out, float(report.density), float(report.error)
 
     return Method(family, setting, attend)
 
@@ -192,8 +194,9 @@ def measure(encode_with: Callable[[Attend], Tensor], methods: Sequence[Method]) 
         exact: Tensor
         exact, dense_seconds = timed(attention.dense, q, k, v)
         for method, measured in zip(methods, layers, strict=True):
-            (out, density), seconds = timed(method.attend, q, k, v)
-            measured.append(Layer(relative_error(out, exact), density, seconds, dense_seconds))
+            (out, density, reported), seconds = timed(method.attend, q, k, v)
+            error = relative_error(out, exact)
+            measured.append(Layer(error, density, reported, seconds, dense_seconds))
         return exact
 
     exact_features = encode_with(compare)
@@ -274,7 +277,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--densities", type=share, nargs="+", default=[0.05, 0.1, 0.25], help="%(default)s")
     add("--tolerances", type=share, nargs="*", default=[0.05, 0.1], help="%(default)s")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="%(default)s")
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="%(default)s")
+    best_device = "cuda" if torch.cuda.is_available() else "cpu"
+    add("--device", choices=["cpu", "cuda"], default=best_device, help="%(default)s")
     add("--output", type=Path, default="video_quality", help="a folder (%(default)s)")
     return parser.parse_args(argv)
 

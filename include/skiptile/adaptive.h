@@ -1,5 +1,5 @@
 // Sparse attention for any model, at an error that the caller picks. Tensors are as in
-// attention.h. It runs on the CPU only. See docs/adaptive.md.
+// attention.h. See docs/adaptive.md.
 #pragma once
 
 #include <optional>

@@ -66,9 +66,9 @@ def attention(
 ) -> Array | tuple[Array, Report]:
     """Attention that computes the blocks that matter exactly, and summarises the others.
 
-    Tensors are as in `attention.dense`, and must be on the CPU. `tolerance` is the relative error
-    allowed in each batch entry, by default 0.05. `density`, in its place, is the share of the
-    (query, key) pairs to compute exactly. `key_lengths` [batch] and a boolean `mask`
+    Tensors are as in `attention.dense`. `tolerance` is the relative error allowed in each batch
+    entry, by default 0.05. `density`, in its place, is the share of the (query, key) pairs to
+    compute exactly. `key_lengths` [batch] and a boolean `mask`
     [batch or 1, 1, 1, keys] hide padding. Short inputs run exactly.
     """
     operation = "adaptive.attention"

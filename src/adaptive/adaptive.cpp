@@ -1,12 +1,8 @@
 #include "skiptile/adaptive.h"
 
-#include <algorithm>
-
-#include "adaptive/choice.h"
-#include "adaptive/workspace.h"
-#include "attention/plan/masks.h"
+#include "adaptive/request.h"
+#include "adaptive/route/levels.h"
 #include "core/backend.h"
-#include "skiptile/attention.h"
 
 namespace skiptile::adaptive {
 namespace {
@@ -17,6 +13,7 @@ constexpr int kLeastKeys = 2048;
 // Below these, the probes and the regrouping cost more than a tolerance is likely to save.
 constexpr int kLeastKeysForTolerance = 8192;
 constexpr int kLeastQueriesForTolerance = 2048;
+constexpr double kLeastGpuFlopsForTolerance = 5e11;
 constexpr DType kBoolOnly[] = {DType::kBool};
 
 namespace exact = skiptile::attention;
@@ -29,8 +26,6 @@ void check_share(const Checker& check, const char* name, std::optional<float> sh
 
 Shape check_shapes(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                    const Options& options) {
-  check.require(!check.context().device.is_cuda(), "q is on ", check.context().device,
-                ", but this operation has only a CPU back end");
   exact::check_batched(check, q, k);
   exact::check_keys(check, q, {"k", k}, {"v", v}, 4);
   check.require(!options.tolerance || !options.density,
@@ -40,20 +35,29 @@ Shape check_shapes(const Checker& check, const Tensor& q, const Tensor& k, const
   return exact::bind_inputs(check, q, k, v, options.scale).shape;
 }
 
-bool is_worth_choosing(const Shape& shape, int keys, const Options& options) {
-  if (shape.empty()) return false;
-  if (options.density) return *options.density < 1 && keys >= kLeastKeys;
-  return keys >= kLeastKeysForTolerance && shape.queries >= kLeastQueriesForTolerance;
+float tolerance_of(const Options& options) {
+  return options.density ? 0 : options.tolerance.value_or(kDefaultTolerance);
+}
+
+// The real keys from which choosing pays.
+int least_keys(const Tensor& q, const Shape& shape, const Options& options) {
+  constexpr int kNever = kMaxInt32;
+  if (shape.empty()) return kNever;
+  if (options.density) return *options.density < 1 ? kLeastKeys : kNever;
+  if (shape.queries < kLeastQueriesForTolerance || tolerance_of(options) <= rounding_of(q.dtype))
+    return kNever;
+  if (!q.device.is_cuda()) return kLeastKeysForTolerance;
+  const double key_flops = 2.0 * shape.heads * shape.queries * (shape.head_dim + shape.value_dim);
+  return greater(kLeastKeysForTolerance, static_cast<int>(kLeastGpuFlopsForTolerance / key_flops));
 }
 
 Tensor entry_of(const Tensor& tensor, int batch) { return tensor.slice(0, batch, batch + 1); }
 
 size_t bytes_for(const Tensor& q, const Tensor& k, const Shape& shape, const Options& options) {
-  const size_t whole = exact::workspace_bytes(q, k);
-  if (!is_worth_choosing(shape, shape.keys, options)) return whole;
-  Buffers unused{};
-  return greater(lay_out(shape, q.dtype, nullptr, unused),
-                 exact::workspace_bytes(entry_of(q, 0), entry_of(k, 0)));
+  if (shape.keys < least_keys(q, shape, options)) return exact::workspace_bytes(q, k);
+  return q.device.is_cuda()
+             ? gpu_workspace_bytes(shape, entry_of(q, 0), entry_of(k, 0), !options.density)
+             : cpu_workspace_bytes(shape, entry_of(q, 0), entry_of(k, 0));
 }
 
 void check_mask(const Checker& check, const Shape& shape, const std::optional<Tensor>& mask) {
@@ -75,45 +79,50 @@ void check_choice(const Checker& check, const Shape& shape, const Choice& choice
            ceil_div(shape.keys, kBlockKeys)});
 }
 
-template <class T>
-T& element(const Tensor& tensor, std::initializer_list<int64_t> indices) {
-  int64_t offset = 0;
-  for (int dim = 0; const int64_t index : indices) offset += index * tensor.stride(dim++);
-  return static_cast<T*>(tensor.data)[offset];
+float* element_of(const Tensor& vector, int index) {
+  return static_cast<float*>(entry_of(vector, index).data);
 }
 
-void show(const Entry& entry, int batch, const Choice& choice) {
-  const Shape& shape = entry.shape;
-  for (int head = 0; head < shape.kv_heads; ++head) {
-    for (int key = 0; key < entry.real_count; ++key) {
-      element<int32_t>(choice.key_order, {batch, head, key}) = entry.keys_of(head)[key].index;
-    }
+void report_exact(const Context& context, const Report& report) {
+  if (context.device.is_cuda()) {
+    const gpu::DeviceGuard guard(context.device);
+#if SKIPTILE_WITH_CUDA
+    report_exact_on_gpu(context, report);
+#endif
+    return;
   }
-  for (int head = 0; head < shape.heads; ++head) {
-    for (int row = 0; row < shape.queries; ++row) {
-      element<int32_t>(choice.query_order, {batch, head, row}) = entry.queries_of(head)[row].index;
-    }
-    for (int tile = 0; tile < entry.tiles().count(); ++tile) {
-      for (int block = 0; block < entry.blocks().count(); ++block) {
-        element<bool>(choice.taken, {batch, head, tile, block}) =
-            entry.ranks_of(head, tile)[block] >= entry.outcome->threshold;
-      }
-    }
+  for (int batch = 0; batch < report.density.size(0); ++batch) {
+    *element_of(report.density, batch) = 1;
+    *element_of(report.error, batch) = 0;
   }
 }
 
-void record(const Options& options, int batch, const Outcome& outcome) {
-  if (!options.report) return;
-  element<float>(options.report->density, {batch}) = outcome.density;
-  element<float>(options.report->error, {batch}) = outcome.error;
+// Fills in what follows from the options.
+void add_options(Request& request, const Options& options, int batch) {
+  Task& task = request.task;
+  task.batch = batch;
+  task.least_keys = least_keys(request.q, task.shape, options);
+  task.density = options.density.value_or(0);
+  task.tolerance = tolerance_of(options);
+  request.dense.scale = options.scale;
+  if (options.key_lengths) request.dense.key_lengths = entry_of(*options.key_lengths, batch);
+  if (options.mask) {
+    const Tensor mask = entry_of(*options.mask, options.mask->size(0) == 1 ? 0 : batch);
+    request.dense.mask = mask;
+    task.mask = IndexView(mask.transposed(0, 3));
+  }
+  if (options.report) {
+    task.reported_density = element_of(options.report->density, batch);
+    task.reported_error = element_of(options.report->error, batch);
+  }
 }
 
-// The options of exact attention for one batch entry.
-exact::DenseOptions dense_options(const Options& options, int batch) {
-  exact::DenseOptions dense{.scale = options.scale};
-  if (options.key_lengths) dense.key_lengths = entry_of(*options.key_lengths, batch);
-  if (options.mask) dense.mask = entry_of(*options.mask, options.mask->size(0) == 1 ? 0 : batch);
-  return dense;
+void attend_entry(const Context& context, const Request& request) {
+  if (!context.device.is_cuda()) return attend_on_cpu(context, request);
+  const gpu::DeviceGuard guard(context.device);  // throws in a CPU-only build
+#if SKIPTILE_WITH_CUDA
+  attend_on_gpu(context, request);
+#endif
 }
 
 }  // namespace
@@ -150,37 +159,27 @@ void attend_and_show(const Context& context, const Tensor& q, const Tensor& k, c
                  {{"q", q}, {"k", k}, {"v", v}, key_lengths, {"mask", options.mask}});
   if (choice) check_choice(check, shape, *choice);
 
-  if (!is_worth_choosing(shape, shape.keys, options)) {
+  if (shape.keys < least_keys(q, shape, options)) {
     exact::dense(
         context, q, k, v, out, workspace,
         {.key_lengths = options.key_lengths, .scale = options.scale, .mask = options.mask});
-    for (int batch = 0; batch < shape.batch; ++batch) record(options, batch, {});
+    if (options.report) report_exact(context, *options.report);
     return;
   }
   for (int batch = 0; batch < shape.batch; ++batch) {
-    const Tensor inputs[] = {entry_of(q, batch), entry_of(k, batch), entry_of(v, batch)};
-    const exact::DenseOptions dense = dense_options(options, batch);
-    Outcome outcome;
-    Entry entry{exact::bind_inputs(check, inputs[0], inputs[1], inputs[2], options.scale)};
-    lay_out(shape, q.dtype, workspace.data, entry);
-    for (int key = 0, length = lengths(batch); key < length; ++key) {
-      if (!dense.mask || element<uint8_t>(*dense.mask, {0, 0, 0, key}) != 0) {
-        entry.real_keys[entry.real_count++] = key;
-      }
+    Request request{.q = entry_of(q, batch),
+                    .k = entry_of(k, batch),
+                    .v = entry_of(v, batch),
+                    .out = entry_of(out, batch),
+                    .workspace = workspace};
+    request.task = {exact::bind_inputs(check, request.q, request.k, request.v, options.scale),
+                    Heads(request.out), lengths};
+    add_options(request, options, batch);
+    if (choice) {
+      request.choice = {entry_of(choice->query_order, batch), entry_of(choice->key_order, batch),
+                        entry_of(choice->taken, batch)};
     }
-    entry.out = Heads(entry_of(out, batch));
-    entry.density = options.density.value_or(0);
-    entry.tolerance = options.density ? 0 : options.tolerance.value_or(kDefaultTolerance);
-    entry.measures = options.report.has_value();
-    entry.outcome = &outcome;
-    if (is_worth_choosing(shape, entry.real_count, options)) run_on_cpu(entry);
-    if (outcome.threshold == 0) {
-      exact::dense(context, inputs[0], inputs[1], inputs[2], entry_of(out, batch), workspace,
-                   dense);
-    } else if (choice) {
-      show(entry, batch, *choice);
-    }
-    record(options, batch, outcome);
+    attend_entry(context, request);
   }
 }
 

@@ -1,17 +1,12 @@
-// One batch entry on its way through the steps of docs/adaptive.md.
+// One batch entry on its way through the CPU's steps.
 #pragma once
 
-#include "adaptive/geometry.h"
-#include "attention/inputs.h"
+#include "adaptive/request.h"
+#include "adaptive/route/levels.h"
 #include "core/isa.h"
 
 namespace skiptile::adaptive {
 
-using attention::Heads;
-using attention::Shape;
-
-// The densities at which probes measure the error.
-inline constexpr int kLevels = 24;
 inline constexpr int kHistogramBins = 1 << 16;
 
 struct Token {
@@ -36,7 +31,7 @@ struct Buffers {
   float* spreads;  // [kv heads][blocks]: the part of a score that no query changes
   Rank* ranks;     // [heads][tiles][blocks]
   int64_t* histogram;
-  Probe* probes;  // [heads][kProbes]
+  Probe* probes;  // [heads][kReportProbes]
 };
 
 struct Outcome {
@@ -45,19 +40,12 @@ struct Outcome {
   float error = 0;
 };
 
-// Its tensors hold this entry alone.
-struct Entry : attention::Inputs, Buffers {
-  Heads out;
-  int real_count = 0;  // of keys
-  float tolerance = 0;
-  float density = 0;  // if there is no tolerance
-  bool measures = false;
+struct Entry : Task, Buffers {
+  int real_count = 0;          // of keys
   Outcome* outcome = nullptr;  // its threshold stays 0, and `out` unwritten, where exact is better
 
-  SKIPTILE_HD Pieces tiles() const { return tiles_of(shape.queries); }
   SKIPTILE_HD Pieces blocks() const { return {real_count, kBlockKeys}; }
   SKIPTILE_HD Pieces runs() const { return {real_count, kRunKeys}; }
-  SKIPTILE_HD int probe_count() const { return lesser(kProbes, shape.queries); }
 
   SKIPTILE_HD float* covariance(int flat_head) const {
     return moments + int64_t{flat_head} * (shape.head_dim + 1) * shape.head_dim;
@@ -70,6 +58,7 @@ struct Entry : attention::Inputs, Buffers {
   SKIPTILE_HD float* spreads_of(int kv_head) const {
     return spreads + int64_t{kv_head} * blocks().count();
   }
+  SKIPTILE_HD Probe* probes_of(int head) const { return probes + int64_t{head} * kReportProbes; }
   SKIPTILE_HD Rank* ranks_of(int head, int tile) const {
     return ranks + (int64_t{head} * tiles().count() + tile) * blocks().count();
   }

@@ -13,7 +13,7 @@ void run_cpu<cpu::kIsa>(const Entry& entry) {
   const Level level = level_for(entry, density);
   attend_tiles(entry, level.threshold);
   *entry.outcome = {level.threshold, static_cast<float>(level.density),
-                    entry.measures ? measure_error(entry) : 0};
+                    entry.reported_error != nullptr ? measure_error(entry) : 0};
 }
 
 }  // namespace skiptile::adaptive

@@ -3,21 +3,33 @@
 
 #include <cfloat>
 
-#include "attention/plan/tiles.h"
+#include "attention/lists/lists.h"
 
 namespace skiptile::adaptive {
 
+using attention::Heads;
 using attention::Interval;
+using attention::kBlockKeys;
+using attention::kBlockRuns;
+using attention::kMaxHeadDim;
+using attention::kRunKeys;
+using attention::Shape;
 
-inline constexpr int kRunKeys = 32;    // that share a summary
-inline constexpr int kBlockKeys = 64;  // that are chosen together
-inline constexpr int kBlockRuns = kBlockKeys / kRunKeys;
 inline constexpr int kTileQueries = 128;
 // Longer inputs get larger tiles, so that the table of ranks grows only with the keys.
 inline constexpr int kMostTiles = 1024;
 inline constexpr int kTileSamples = 32;  // means of neighbouring queries, which score the blocks
 inline constexpr int kFeatures = 16;
-inline constexpr int kProbes = 256;  // of each head
+inline constexpr int kMomentSamples = 1024;
+inline constexpr int kAxisIterations = 4;
+// A group's axis turns towards the difference of its halves, cut at the mean and then at the
+// median.
+inline constexpr int kRoundsAtMean = 4;
+inline constexpr int kRoundsAtMedian = 2;
+inline constexpr float kLargestHiddenExponent = 24;
+// Sampled queries of each head, which meet a tolerance and which make the report.
+inline constexpr int kProbes = 256;
+inline constexpr int kReportProbes = 2 * kProbes;
 
 // Consecutive pieces of `total` items. The last may be short.
 struct Pieces {
@@ -60,11 +72,27 @@ SKIPTILE_HD int member_of(Interval stratum, int seed) {
   return stratum.begin + static_cast<int>(scrambled(seed, stratum.begin) % stratum.size());
 }
 
-// Another one, if there is another.
-SKIPTILE_HD int other_member_of(Interval stratum, int seed) {
-  if (stratum.size() == 1) return stratum.begin;
-  const int step = 1 + member_of({0, stratum.size() - 1}, seed + stratum.end);
-  return stratum.begin + (member_of(stratum, seed) - stratum.begin + step) % stratum.size();
+// For at least kProbes queries.
+SKIPTILE_HD int probe_row(int queries, int head, int probe) {
+  return member_of(stratum_of(queries, kProbes, probe), head);
+}
+
+SKIPTILE_HD int report_probes(int queries) { return lesser(kReportProbes, queries); }
+
+// Never a probe_row(), if there are enough queries.
+SKIPTILE_HD int report_row(int queries, int head, int probe) {
+  const Interval stratum = stratum_of(queries, report_probes(queries), probe);
+  const int row = member_of(stratum, ~head);
+  if (queries < kReportProbes || row != probe_row(queries, head, probe / 2)) return row;
+  return row + 1 < stratum.end ? row + 1 : stratum.begin;
+}
+
+// The part of a block's score that no query changes, from sums over its keys. To first order a
+// summary misses how logits vary with values; to second, part of the weight.
+SKIPTILE_HD float spread_of(double logit_squares, double value_squares, double hidden_weight) {
+  const double variance = logit_squares / kBlockKeys;
+  const double spread = hidden_weight * hidden_weight * variance * (1 + variance) * value_squares;
+  return static_cast<float>(lesser<double>(spread / kBlockKeys, FLT_MAX));
 }
 
 // A tile attends exactly to the blocks whose rank reaches a threshold.

@@ -11,7 +11,6 @@
 namespace skiptile::adaptive {
 inline namespace SKIPTILE_ISA {
 
-using attention::kMaxHeadDim;
 // Padding among the queries may hold anything, and must not steer the choice for the others.
 using cpu::is_finite;
 
@@ -23,10 +22,6 @@ void place_and_summarise(const Entry& entry);
 // route/
 void rank_blocks(const Entry& entry);
 
-struct Level {
-  Rank threshold;
-  double density;
-};
 // As dense as `density` allows.
 Level level_for(const Entry& entry, double density);
 // Near the rising densities that they hold, in one pass.

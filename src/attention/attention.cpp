@@ -97,8 +97,9 @@ size_t workspace_bytes(const Tensor& q, const Tensor& k) {
   return WorkspacePlan(q.device, shape, {shape.batch, shape.queries, shape.keys}, false).bytes;
 }
 
-void dense(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
-           const Tensor& out, Workspace workspace, const DenseOptions& options) {
+void dense_behind(Gate gate, const Context& context, const Tensor& q, const Tensor& k,
+                  const Tensor& v, const Tensor& out, Workspace workspace,
+                  const DenseOptions& options) {
   const Checker check("attention.dense", context);
   check_batched(check, q, k);
   check_keys(check, q, {"k", k}, {"v", v}, 4);
@@ -106,7 +107,13 @@ void dense(const Context& context, const Tensor& q, const Tensor& k, const Tenso
   const Argument lengths("key_lengths", options.key_lengths);
   set_key_lengths(check, call, lengths);
   if (options.mask) call.set_mask(*options.mask);
+  call.engine().gate = gate;
   call.run_into(out, workspace, {{"k", k}, {"v", v}, lengths, {"mask", options.mask}});
+}
+
+void dense(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+           const Tensor& out, Workspace workspace, const DenseOptions& options) {
+  dense_behind({}, context, q, k, v, out, workspace, options);
 }
 
 void block_sparse(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,

@@ -58,6 +58,11 @@ class Call {
   EngineCall engine_;
 };
 
+// dense(), for a caller whose own kernels decide whether it is needed.
+void dense_behind(Gate gate, const Context& context, const Tensor& q, const Tensor& k,
+                  const Tensor& v, const Tensor& out, Workspace workspace,
+                  const DenseOptions& options);
+
 // With a batch dimension, if it is packed.
 inline Tensor batched(const Tensor& tensor) {
   return tensor.rank == 3 ? tensor.unsqueezed(0) : tensor;

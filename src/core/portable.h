@@ -52,6 +52,14 @@ SKIPTILE_HD To bits_as(const From& from) {
   return to;
 }
 
+SKIPTILE_HD int count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 SKIPTILE_HD float max_keeping_nan(float a, float b) {
 #ifdef __CUDA_ARCH__
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -2,8 +2,11 @@
 
 import numpy as np
 import torch
+from helpers import GPU_BACK_ENDS, on
 
 from skiptile import _native, attention
+
+on_every_kernel = on("cpu", *GPU_BACK_ENDS)
 
 
 def clustered(queries, keys, heads=2, kv_heads=2, head_dim=32, value_dim=32, batch=1, spread=0.3):
@@ -22,9 +25,24 @@ def clustered(queries, keys, heads=2, kv_heads=2, head_dim=32, value_dim=32, bat
     )
 
 
+def moved(device, tensors, dtype=None):
+    """To a device, by default in fp32 on the CPU and in bf16 on a GPU."""
+    dtype = getattr(torch, dtype or ("float32" if device == "cpu" else "bfloat16"))
+    return [x.to(device, dtype) for x in tensors]
+
+
+def worth_choosing(device, heads=1, head_dim=16, value_dim=8, **options):
+    """Clustered tensors that are just large enough for a tolerance to look at."""
+    sizes = (2048, 8192, heads, heads, head_dim, value_dim)
+    if device == "cuda":
+        sizes = (16384, 16384, 8, 8, 64, 64)
+    return moved(device, clustered(*sizes, **options))
+
+
 def errors_of(out, q, k, v, **options):
     """The true relative error of each batch entry."""
-    exact = attention.dense(q.float(), k.float(), v.float(), **options).double().flatten(1)
+    inputs = (q, k, v) if q.is_cuda else moved("cpu", (q, k, v))
+    exact = attention.dense(*inputs, **options).double().flatten(1)
     return ((out.double().flatten(1) - exact).norm(dim=1) / exact.norm(dim=1)).tolist()
 
 
@@ -32,13 +50,14 @@ def with_choice(q, k, v, density, *, key_lengths=None, mask=None, scale=None, ti
     """The output, the reported densities, and the orders and blocks that the reference takes."""
     (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
     out = q.new_empty(batch, queries, heads, value_dim)
-    densities, errors = torch.empty(2, batch)
+    densities, errors = torch.empty(2, batch, device=q.device)
     choice = (
         torch.full((batch, heads, queries), -1, dtype=torch.int32),
         torch.full((batch, kv_heads, keys), -1, dtype=torch.int32),
         torch.zeros(batch, heads, -(-queries // tile), -(-keys // 64), dtype=torch.bool),
     )
+    choice = [part.to(q.device) for part in choice]
     _native.function("adaptive_attention_showing_choice")(
         q, k, v, key_lengths, mask, out, densities, errors, None, density, scale, *choice
     )
-    return out, densities, [part.numpy() for part in choice]
+    return out, densities, [part.cpu().numpy() for part in choice]

@@ -90,14 +90,12 @@ ATTENTION_EXAMPLES = [
         lambda outs, lses: reference.attention.merge([outs] * 2, [lses] * 2).out.view(Inexact),
         attends=True,
     ),
+    Example(
+        "adaptive",
+        "adaptive.attention",
+        make_lengths,
+        adaptive.attention,
+        lambda **arrays: reference.attention.dense(**arrays).out.view(Inexact),
+        attends=True,
+    ),
 ]
-
-# It stands apart because it has no GPU back end.
-ADAPTIVE_EXAMPLE = Example(
-    "adaptive",
-    "adaptive.attention",
-    make_lengths,
-    adaptive.attention,
-    lambda **arrays: reference.attention.dense(**arrays).out.view(Inexact),
-    attends=True,
-)

@@ -3,15 +3,32 @@
 from collections.abc import Iterator
 from functools import partial
 
+import torch
+from torch import Tensor
+
 from .. import adaptive
 from . import attention_baselines as baselines
 from . import data
-from .case import Case, Method, Workload
+from .case import OWN_DENSITY, Case, Method, Workload
 
 _CPU_SHAPE = (16384, 2, 128)
+_GPU_SHAPES = {
+    "Wan 14B": (75600, 40, 128),
+    "Wan 1.3B": (32760, 12, 128),
+    "32k d64": (32768, 16, 64),
+    "8k": (8192, 24, 128),
+}
+_TOPIC_TOKENS = 512
 
 
-def on_noise(
+def _around_topics(noise: Tensor) -> Tensor:
+    """Like real tokens, these leave a tolerance something to skip."""
+    tokens = noise.shape[1]
+    topics = noise[:, torch.randint(tokens // _TOPIC_TOKENS, (tokens,), device=noise.device)]
+    return topics + 0.75 * noise
+
+
+def whole_call(
     device: str,
     tokens: int,
     heads: int,
@@ -19,33 +36,44 @@ def on_noise(
     *,
     tolerance: float | None = None,
     density: float | None = None,
+    clustered: bool = False,
 ) -> Workload:
-    """The whole call, choosing included.
+    """Choosing is included, and the report is not.
 
-    A density takes the same time on any data. A tolerance can skip next to nothing of noise, so
-    its time shows what choosing in vain costs.
+    A density takes about the same time on any data. A tolerance can skip next to nothing of noise,
+    so its time there shows what choosing in vain costs.
     """
     random = partial(data.random, device=device, dtype=data.attention_dtype(device))
     q, k, v = (random(1, tokens, heads, head_dim) for _ in "qkv")
+    if clustered:
+        q, k, v = map(_around_topics, (q, k, v))
     _, report = adaptive.attention(
         q, k, v, tolerance=tolerance, density=density, return_report=True
     )
     computed = float(report.density)
+    rivals = baselines.in_place_of_sparse(q, k, v)
+    if density is None and computed < 1:
+        rivals[OWN_DENSITY] = lambda: adaptive.attention(q, k, v, density=computed)
     return Workload(
         shape=f"{data.shape_text(*q.shape)}, density {computed:.2f}",
         output="allocated",
         run=lambda: adaptive.attention(q, k, v, tolerance=tolerance, density=density),
-        baselines=baselines.in_place_of_sparse(q, k, v),
+        baselines=rivals,
         flops=round(4 * computed * heads * tokens**2 * head_dim),
     )
 
 
 def cases(device: str) -> Iterator[Case]:
-    if device != "cpu":  # adaptive attention has no other back end
-        return
-    workload = partial(on_noise, device, *_CPU_SHAPE)
-    for variant, build in (
-        ("16k, density 0.10", partial(workload, density=0.1)),
-        ("16k, tolerance 0.05 on noise", partial(workload, tolerance=0.05)),
-    ):
-        yield Case("adaptive.attention", variant, build, Method.ALTERNATING)
+    for name, shape in (_GPU_SHAPES if device == "cuda" else {"16k": _CPU_SHAPE}).items():
+        workload = partial(whole_call, device, *shape)
+        variants = {
+            "density 0.10": partial(workload, density=0.1),
+            "tolerance 0.05 on noise": partial(workload, tolerance=0.05),
+        }
+        if device == "cuda":
+            variants["density 0.25"] = partial(workload, density=0.25)
+            variants["tolerance 0.05 on clusters"] = partial(
+                workload, tolerance=0.05, clustered=True
+            )
+        for variant, build in variants.items():
+            yield Case("adaptive.attention", f"{name}, {variant}", build, Method.ALTERNATING)

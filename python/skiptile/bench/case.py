@@ -10,11 +10,12 @@ Call = Callable[[], object]
 
 OWN_DENSE = "skiptile dense"
 OWN_DENSE_RATE = "skiptile dense rate"  # its time for as many FLOPs as the case has
+OWN_DENSITY = "skiptile at that density"  # which a tolerance has picked
 FLASH_ATTENTION_4 = "FlashAttention-4"
 
 
 def is_from_pytorch(baseline: str) -> bool:
-    return not baseline.startswith((OWN_DENSE, FLASH_ATTENTION_4))
+    return not baseline.startswith((OWN_DENSE, OWN_DENSITY, FLASH_ATTENTION_4))
 
 
 class Method(enum.Enum):

@@ -1,4 +1,4 @@
-"""The benchmark case for a whole transformer of diffusers, with and without sparse attention."""
+"""Benchmark cases for whole transformers of diffusers, with and without sparse attention."""
 
 import copy
 import importlib.util
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._tools.models import HUNYUAN_VIDEO, VideoModel
+from .._tools.models import HUNYUAN_VIDEO, WAN, VideoModel
 from . import data
 from .case import Case, Method, Workload
 
 _PATCH_ROWS = 45  # of a 720p frame
+_WAN_TEXT_TOKENS = 512
 
 
 class _WithoutMask:
@@ -88,12 +89,48 @@ def two_blocks(device: str, model: VideoModel) -> Workload:
     )
 
 
+def wan_block(device: str, model: VideoModel) -> Workload:
+    """Wan with one block, on adaptive attention at density 0.10, its report included."""
+    from diffusers import WanTransformer3DModel
+
+    from ..integrations.diffusers import enable_adaptive_attention
+
+    with torch.device(device):
+        stock: Any = WanTransformer3DModel(num_attention_heads=model.heads, num_layers=1)
+    stock.type(data.attention_dtype(device)).eval()
+    sparse = copy.deepcopy(stock)
+    enable_adaptive_attention(sparse, density=0.1, dense_steps=0, dense_layers=0)
+    random = partial(data.random, model.batch, device=device, dtype=data.attention_dtype(device))
+    layout, config = model.layout, stock.config
+    height, width = 2 * _PATCH_ROWS, 2 * (layout.frame_tokens // _PATCH_ROWS)
+    inputs = {
+        "hidden_states": random(config.in_channels, layout.frames, height, width),
+        "timestep": torch.full((model.batch,), 500.0, device=device),
+        "encoder_hidden_states": random(_WAN_TEXT_TOKENS, config.text_dim),
+    }
+
+    @torch.no_grad()
+    def forward(transformer: Any) -> object:
+        return transformer(**inputs).sample
+
+    shape = data.shape_text(model.batch, layout.tokens, model.heads, model.head_dim)
+    return Workload(
+        shape=f"{shape}, 1 block",
+        output="allocated",
+        run=partial(forward, sparse),
+        baselines={"stock": partial(forward, stock)},
+    )
+
+
 def cases(device: str) -> Iterator[Case]:
     if device != "cuda":
         return
-    build = partial(two_blocks, device, HUNYUAN_VIDEO)
-    case = Case("video.attention", "HunyuanVideo in diffusers", build, Method.ALTERNATING)
-    if importlib.util.find_spec("diffusers"):
-        yield case
-    else:
-        print(f'Leaving out "{case.name}": pip install "skiptile[diffusers]"', file=sys.stderr)
+    for operation, name, build in (
+        ("video.attention", "HunyuanVideo", partial(two_blocks, device, HUNYUAN_VIDEO)),
+        ("adaptive.attention", "Wan 14B", partial(wan_block, device, WAN)),
+    ):
+        case = Case(operation, f"{name} in diffusers", build, Method.ALTERNATING)
+        if importlib.util.find_spec("diffusers"):
+            yield case
+        else:
+            print(f'Leaving out "{case.name}": pip install "skiptile[diffusers]"', file=sys.stderr)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from .. import check as raise_recorded_faults
 from .._tools.errors import summarize
-from . import attention, rope, sparse24, sparse24_linear, topk, topk_attention, video
+from . import adaptive, attention, rope, sparse24, sparse24_linear, topk, topk_attention, video
 from .arrays import Arrays
 from .check import Check, Verdict
 from .inputs import Inputs
 
-_FAMILIES = (rope, attention, video, topk, topk_attention, sparse24, sparse24_linear)
+_FAMILIES = (rope, attention, adaptive, video, topk, topk_attention, sparse24, sparse24_linear)
 
 
 def _verdict(check: Check) -> Verdict:

@@ -104,17 +104,16 @@ void attend_tiles(const Entry& entry, Rank threshold) {
 
 float measure_error(const Entry& entry) {
   const Shape& shape = entry.shape;
-  const Pieces pieces{entry.probe_count(), kTileQueries};
-  const auto probes_of = [&](int head) { return entry.probes + int64_t{head} * kProbes; };
+  const Pieces pieces{report_probes(shape.queries), kTileQueries};
   const Isa isa = active_isa();
   for_pairs(shape.heads, pieces.count(), job_cost(entry), [&](int head, int piece) {
     const Interval probes = pieces[piece];
     Job job{.head = head};
     for (int probe = probes.begin; probe < probes.end; ++probe) {
-      job.rows[job.count++] = other_member_of(stratum_of(shape.queries, pieces.total, probe), head);
+      job.rows[job.count++] = report_row(shape.queries, head, probe);
     }
     attend(entry, isa, job, [&](int at, const float* exact) {
-      Probe& probe = probes_of(head)[probes.begin + at] = {};
+      Probe& probe = entry.probes_of(head)[probes.begin + at] = {};
       if (!is_finite(exact, shape.value_dim)) return;
       float result[kMaxHeadDim];
       read_row(entry, entry.out, entry.queries_of(head)[job.rows[at]].index, head, shape.value_dim,
@@ -126,15 +125,13 @@ float measure_error(const Entry& entry) {
       }
     });
   });
-  double norms = 0;
-  double errors = 0;
+  ErrorSums sums{};
   for (int head = 0; head < shape.heads; ++head) {
-    for (const Probe& probe : std::span(probes_of(head), pieces.total)) {
-      norms += probe.squared_norm;
-      errors += probe.squared_errors[0];
+    for (const Probe& probe : std::span(entry.probes_of(head), pieces.total)) {
+      sums += ErrorSums::of(probe.squared_norm, probe.squared_errors[0]);
     }
   }
-  return errors == 0 ? 0 : static_cast<float>(std::sqrt(errors / norms));
+  return static_cast<float>(sums.relative());
 }
 
 }  // namespace SKIPTILE_ISA

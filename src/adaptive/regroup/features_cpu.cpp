@@ -7,8 +7,6 @@ namespace skiptile::adaptive {
 inline namespace SKIPTILE_ISA {
 namespace {
 
-constexpr int kMomentSamples = 1024;
-constexpr int kAxisIterations = 4;
 constexpr float kLargestFeature = 1e6F;  // typical ones are below 1
 
 using Axes = double[kMaxHeadDim][kFeatures];

@@ -7,9 +7,6 @@ namespace skiptile::adaptive {
 inline namespace SKIPTILE_ISA {
 namespace {
 
-constexpr int kPowerIterations = 3;
-constexpr int kRefinements = 2;
-
 struct Features {
   float values[kFeatures] = {};
 
@@ -46,22 +43,25 @@ Features mean_of(std::span<const Token> tokens) {
 
 Features main_axis(std::span<const Token> tokens) {
   const Features mean = mean_of(tokens);
-  Features covariance[kFeatures];
+  const auto centred = [&](const Token& token) {
+    Features result;
+    result.add(1, token.features);
+    result.add(-1, mean.values);
+    return result;
+  };
+  float spreads[kFeatures] = {};
   for (const Token& token : tokens) {
-    Features centred;
-    centred.add(1, token.features);
-    centred.add(-1, mean.values);
-#pragma GCC unroll 16
-    for (int at = 0; at < kFeatures; ++at) covariance[at].add(centred.values[at], centred.values);
+    const Features distance = centred(token);
+    for (int at = 0; at < kFeatures; ++at) spreads[at] += std::abs(distance.values[at]);
   }
-  int widest = 0;
-  for (int at = 1; at < kFeatures; ++at) {
-    if (covariance[at].values[at] > covariance[widest].values[widest]) widest = at;
-  }
-  Features axis = covariance[widest].scaled_down();
-  for (int iteration = 0; iteration < kPowerIterations; ++iteration) {
+  Features axis;
+  axis.values[std::ranges::max_element(spreads) - spreads] = 1;
+  for (int round = 0; round < kRoundsAtMean; ++round) {
     Features next;
-    for (int at = 0; at < kFeatures; ++at) next.add(axis.values[at], covariance[at].values);
+    for (const Token& token : tokens) {
+      const Features distance = centred(token);
+      next.add(std::copysign(1.0F, axis.dot(distance.values)), distance.values);
+    }
     axis = next.scaled_down();
   }
   return axis;
@@ -77,7 +77,7 @@ void sort_group(std::span<Token> tokens, int grain, int leaf) {
     std::ranges::nth_element(tokens, tokens.begin() + half, [](const Token& a, const Token& b) {
       return a.position != b.position ? a.position < b.position : a.index < b.index;
     });
-    if (round == kRefinements) break;
+    if (round == kRoundsAtMedian) break;
     // A step of 2-means that keeps the halves equal.
     axis = mean_of(tokens.subspan(half));
     axis.add(-1, mean_of(tokens.first(half)).values);

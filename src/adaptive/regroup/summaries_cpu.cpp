@@ -43,7 +43,6 @@ RunMoments place_run(const Entry& entry, const Heads& from, const Heads& to, int
 // How many times its summary's weight a run gets from the mean query of a head. That finds a key
 // that every query attends to, which the mean of its run would hide.
 double hidden_weight(const Entry& entry, int head, const RunRows& distances, int keys) {
-  constexpr float kLargestExponent = 24;
   const float* query = entry.mean(head);
   const float scale = entry.negate_q ? -entry.log2_scale : entry.log2_scale;
   double weight = 0;
@@ -53,7 +52,7 @@ double hidden_weight(const Entry& entry, int head, const RunRows& distances, int
       for (int at = 0; at < 8; ++at) products[at] += query[first + at] * distances[key][first + at];
     }
     const float product = std::reduce(std::begin(products), std::end(products));
-    weight += std::exp2(lesser(product * scale, kLargestExponent));
+    weight += std::exp2(lesser(product * scale, kLargestHiddenExponent));
   }
   return weight / keys;
 }
@@ -99,10 +98,7 @@ void place_head(const Entry& entry, int kv_head) {
         value_squares += values.squares[at] + entry.runs()[run].size() * offset * offset;
       }
     }
-    // To first order a summary misses how logits vary with values; to second, part of the weight.
-    const double variance = logit_squares / kBlockKeys;
-    const double spread = hidden * hidden * variance * (1 + variance) * value_squares / kBlockKeys;
-    entry.spreads_of(kv_head)[block] = static_cast<float>(lesser<double>(spread, FLT_MAX));
+    entry.spreads_of(kv_head)[block] = spread_of(logit_squares, value_squares, hidden);
   }
 }
 

@@ -8,11 +8,7 @@ namespace skiptile::adaptive {
 inline namespace SKIPTILE_ISA {
 namespace {
 
-constexpr double kLeastDensity = 0.005;
-constexpr double kGreatestDensity = 0.9;  // past it, exact attention is as fast
-// A few queries make most of the error, so a sample of them is more often too low than too high.
-constexpr double kAim = 0.95;
-constexpr double kStandardErrors = 0.5;
+constexpr double kGreatestDensity = 0.9;
 constexpr float kHeadroom = 20;  // of a weight, as a power of two
 
 using Probes = QueryLanes<1>;
@@ -25,12 +21,10 @@ class ProbeLanes {
         levels_(levels),
         channels_(entry.shape.value_dim),
         head_(head),
-        count_(lesser(cpu::kLanes, entry.probe_count() - first)),
-        results_(entry.probes + int64_t{head} * kProbes + first),
+        results_(entry.probes_of(head) + first),
         probes_(entry, head) {
     for (int lane = 0; lane < cpu::kLanes; ++lane) {
-      const int probe = first + lesser(lane, count_ - 1);
-      const int row = member_of(stratum_of(entry.shape.queries, entry.probe_count(), probe), head);
+      const int row = probe_row(entry.shape.queries, head, first + lane);
       finite_[lane] = probes_.set(lane, {row, row + 1}) != 0;
       ranks_[lane] = entry.ranks_of(head, row / entry.tiles().size);
     }
@@ -50,7 +44,7 @@ class ProbeLanes {
     attend(keys, 1, weights, exact);
     attend(runs, kRunKeys, run_weights, summarised);
     for (int at = 0; at <= channels_; ++at) exact_[at].set(0, exact_[at][0] + exact[at][0]);
-    for (int lane = 0; lane < count_; ++lane) {
+    for (int lane = 0; lane < cpu::kLanes; ++lane) {
       const Rank rank = ranks_[lane][block];
       const auto skipped = std::ranges::count_if(
           levels_, [rank](const Level& level) { return rank < level.threshold; });
@@ -63,7 +57,7 @@ class ProbeLanes {
   }
 
   void store() const {
-    for (int lane = 0; lane < count_; ++lane) {
+    for (int lane = 0; lane < cpu::kLanes; ++lane) {
       double sums[kMaxHeadDim + 1];
       double exact[kMaxHeadDim];
       double squared_norm = 0;
@@ -77,8 +71,7 @@ class ProbeLanes {
       result.squared_norm = squared_norm;
       for (int level = kLevels - 1; level >= 0; --level) {
         for (int at = 0; at <= channels_; ++at) sums[at] += changes_[lane][level][at];
-        // Where the summaries miss nearly all of the weight, what is left is lost in rounding.
-        const bool lost = sums[channels_] < 1e-4 * exact_[channels_].lanes[lane];
+        const bool lost = sums[channels_] < kLeastKeptWeight * exact_[channels_].lanes[lane];
         for (int at = 0; at < channels_; ++at) {
           const double error = (lost ? 0 : sums[at] / sums[channels_]) - exact[at];
           result.squared_errors[level] += error * error;
@@ -101,7 +94,7 @@ class ProbeLanes {
     const Floats shrink = probes_.weight(origin_, origin);
     origin_ = origin;
     for (int at = 0; at <= channels_; ++at) exact_[at].set(0, exact_[at][0] * shrink);
-    for (int lane = 0; lane < count_; ++lane) {
+    for (int lane = 0; lane < cpu::kLanes; ++lane) {
       for (int level = 0; moves[lane] != 0 && level < kLevels; ++level) {
         for (int at = 0; at <= channels_; ++at) changes_[lane][level][at] *= shrink[lane];
       }
@@ -132,7 +125,6 @@ class ProbeLanes {
   std::span<const Level> levels_;
   int channels_;
   int head_;
-  int count_;
   Probe* results_;
   Probes probes_;
   const Rank* ranks_[cpu::kLanes];
@@ -143,61 +135,29 @@ class ProbeLanes {
   float changes_[cpu::kLanes][kLevels][kMaxHeadDim + 1] = {};
 };
 
-// The relative error at a level, with a margin for the chance in the sample.
-double estimate_error(const Entry& entry, int level) {
-  double norms = 0;
-  double errors = 0;
-  double squares = 0;
-  for (int head = 0; head < entry.shape.heads; ++head) {
-    for (int at = 0; at < entry.probe_count(); ++at) {
-      const Probe& probe = entry.probes[int64_t{head} * kProbes + at];
-      norms += probe.squared_norm;
-      errors += probe.squared_errors[level];
-      squares += probe.squared_errors[level] * probe.squared_errors[level];
-    }
-  }
-  return errors == 0 ? 0 : std::sqrt((errors + kStandardErrors * std::sqrt(squares)) / norms);
-}
-
-// About the relative error of rounding the output.
-double rounding_of(DType dtype) {
-  return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-20;
-}
-
 }  // namespace
 
 double density_for_tolerance(const Entry& entry) {
-  const double rounding = rounding_of(entry.dtype);
-  if (entry.tolerance <= rounding) return 1;
-  const double allowed = kAim * std::sqrt(entry.tolerance * entry.tolerance - rounding * rounding);
   Level levels[kLevels];
   for (int level = 0; level < kLevels; ++level) {
-    levels[level].density =
-        kLeastDensity * std::pow(kGreatestDensity / kLeastDensity, level / (kLevels - 1.0));
+    levels[level].density = level_density(level, kGreatestDensity);
   }
   find_levels(entry, levels);
-  for_pairs(entry.shape.heads, ceil_div(entry.probe_count(), cpu::kLanes),
+  for_pairs(entry.shape.heads, kProbes / cpu::kLanes,
             int64_t{entry.real_count} * entry.shape.head_dim * 16, [&](int head, int piece) {
               ProbeLanes lanes(entry, levels, head, piece * cpu::kLanes);
               for (int block = 0; block < entry.blocks().count(); ++block) lanes.add(block);
               lanes.store();
             });
-
-  // From the top, because the error need not fall with every block that is added.
-  double enough = 1;
-  double its_error = 0;
-  for (int level = kLevels - 1; level >= 0; --level) {
-    const double error = estimate_error(entry, level);
-    const double density = levels[level].density;
-    if (!(error <= allowed)) {
-      if (!(its_error > 0 && std::isfinite(error))) return enough;
-      const double part = std::log(allowed / its_error) / std::log(error / its_error);
-      return enough * std::pow(density / enough, part);
+  ErrorSums sums[kLevels] = {};
+  for (int head = 0; head < entry.shape.heads; ++head) {
+    for (const Probe& probe : std::span(entry.probes_of(head), kProbes)) {
+      for (int level = 0; level < kLevels; ++level) {
+        sums[level] += ErrorSums::of(probe.squared_norm, probe.squared_errors[level]);
+      }
     }
-    enough = density;
-    its_error = error;
   }
-  return enough;
+  return least_density(levels, sums, entry.tolerance, entry.dtype);
 }
 
 }  // namespace SKIPTILE_ISA

@@ -30,6 +30,14 @@ struct Sinks {
   }
 };
 
+// Lets an earlier kernel decide whether a GPU does a call's work.
+struct Gate {
+  const uint32_t* word = nullptr;  // null is always open
+  bool opens_on_zero = false;
+
+  SKIPTILE_HD bool is_open() const { return word == nullptr || (*word == 0) == opens_on_zero; }
+};
+
 struct EngineParams : Inputs {
   Heads out;
   float* lse = nullptr;
@@ -46,6 +54,7 @@ struct EngineParams : Inputs {
   int* next_job = nullptr;
   float* partials = nullptr;
   int* saw_nan = nullptr;  // if given, a GPU sets it when an output is not finite
+  Gate gate;
 
   SKIPTILE_HD bool paged() const { return paging.table.present(); }
   SKIPTILE_HD const Heads& keys(const Work& work) const { return work.placed ? placed_k : k; }

@@ -59,7 +59,7 @@ std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCa
                                   map_rows(call.q, shape.head_dim, shape, tile, plan.maps.queries),
                  .has_out_map = map_rows(call.out, shape.value_dim, shape, tile, plan.maps.out),
                  .streams_keys = streams_keys,
-                 .plans_early = !call.mask.reads_memory(),
+                 .plans_early = !call.mask.reads_memory() && call.gate.word == nullptr,
                  .edits_logits = call.edits.scales || call.edits.masks(false),
                  .draws = plan.schedule.uneven && jobs > plan.blocks};
   return plan;

@@ -52,6 +52,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   auto& shared = gpu::shared_storage<typename T::Storage>();
   Work& work = shared.work;
   gpu::await_previous_kernel();
+  if (!params.gate.is_open()) return;
   if (threadIdx.x == 0) params.plan(blockIdx.x, work);
   __syncthreads();
   if (work.queries.size() <= 0) return;

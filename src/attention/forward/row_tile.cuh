@@ -7,10 +7,10 @@
 
 namespace skiptile::attention {
 
-template <int kThreads, class Tile>
-__device__ __forceinline__ void load_queries(Tile& tile, const EngineParams& params,
-                                             const Work& work, int thread) {
-  load_rows<kThreads, 1>(
+template <int kThreads, int kUnroll = 1, class Tile, class Params>
+__device__ __forceinline__ void load_queries(Tile& tile, const Params& params, const Work& work,
+                                             int thread) {
+  load_rows<kThreads, kUnroll>(
       tile, params.q, params.shape.head_dim, params.negate_q, thread, [&](int row) {
         const Row place = params.row_of(work, row);
         return RowPlace{params.q.offset(work.batch, place.token, place.head), place.token >= 0};
@@ -74,9 +74,9 @@ __device__ __forceinline__ void stage_rows(const EngineParams& params, const Wor
 }
 
 // Writes a warp's 16 staged rows out, four at a time.
-template <class Tile>
-__device__ __forceinline__ void copy_rows_out(const EngineParams& params, const Work& work,
-                                              Tile& tile, int first_row) {
+template <class Params, class Tile>
+__device__ __forceinline__ void copy_rows_out(const Params& params, const Work& work, Tile& tile,
+                                              int first_row) {
   const Heads& out = params.out;
   const int chunks = params.shape.value_dim / 8;
   __syncwarp();

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarpSize, 1)
   __syncthreads();
   gpu::await_previous_kernel();
   const int row = blockIdx.x % row_blocks * kWarps + threadIdx.x / gpu::kWarpSize;
-  if (row >= params.row_count(work)) return;
+  if (row >= params.row_count(work) || !params.gate.is_open()) return;
   for (int channel = threadIdx.x % gpu::kWarpSize * kMergedChannels;
        channel < params.shape.value_dim; channel += gpu::kWarpSize * kMergedChannels) {
     merge_splits<kBatch>(params, work, row, channel);

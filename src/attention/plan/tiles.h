@@ -147,14 +147,6 @@ class KeyTiles {
   }
 
  private:
-  SKIPTILE_HD static int count_bits(uint32_t bits) {
-#ifdef __CUDA_ARCH__
-    return __popc(bits);
-#else
-    return __builtin_popcount(bits);
-#endif
-  }
-
   template <class Test>
   SKIPTILE_HD static uint32_t ballot(Test test) {
 #ifdef __CUDA_ARCH__

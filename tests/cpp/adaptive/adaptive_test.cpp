@@ -94,13 +94,14 @@ TEST(AdaptiveGeometry, GroupsEndAsTheRuns) {
 }
 
 TEST(AdaptiveGeometry, TheReportUsesOtherQueriesThanTheChoice) {
-  for (const int queries : {512, 2051, 1 << 29}) {
-    for (int probe = 0; probe < adaptive::kProbes; ++probe) {
-      const auto stratum = adaptive::stratum_of(queries, adaptive::kProbes, probe);
-      const int chosen = adaptive::member_of(stratum, 3);
-      const int other = adaptive::other_member_of(stratum, 3);
-      EXPECT_TRUE(stratum.holds(chosen) && stratum.holds(other) && chosen != other);
+  for (const int queries : {1024, 2051, 1 << 29}) {
+    std::set<int> rows;
+    for (int probe = 0; probe < adaptive::kReportProbes; ++probe) {
+      rows.insert(adaptive::probe_row(queries, 3, probe / 2));
+      rows.insert(adaptive::report_row(queries, 3, probe));
     }
+    EXPECT_EQ(std::ssize(rows), adaptive::kProbes + adaptive::kReportProbes);
+    EXPECT_TRUE(*rows.begin() >= 0 && *rows.rbegin() < queries);
   }
 }
 

@@ -3,51 +3,52 @@
 import numpy as np
 import pytest
 import torch
-from adaptive_helpers import clustered, errors_of, with_choice
-from helpers import assert_same_bits, on, raises
+from adaptive_helpers import clustered, errors_of, moved, with_choice, worth_choosing
+from helpers import assert_same_bits, on, on_each_device, raises
 
+import skiptile
 from skiptile import adaptive, attention
 
 OPERATION = "adaptive.attention"
 BUDGETS = [{"density": 0.1}, {"tolerance": 0.05}]
 
 
-def small():
-    return clustered(2048, 8192, heads=1, kv_heads=1, head_dim=16, value_dim=8)
-
-
-def test_a_budget_that_rounds_to_no_block_takes_one_for_each_tile():
-    q, k, v = clustered(300, 2048)
+@on_each_device
+def test_a_budget_that_rounds_to_no_block_takes_one_for_each_tile(device):
+    q, k, v = moved(device, clustered(300, 2048))
     out, densities, (_, _, taken) = with_choice(q, k, v, 1e-9)
     assert (taken.sum(axis=-1) == 1).all()
     assert densities.item() == 64 / 2048
     assert errors_of(out, q, k, v)[0] < 0.5
 
 
+@on_each_device
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("value", [0, 1.5])
-def test_all_keys_equal(budget, value):
-    q, k, v = small()
+def test_all_keys_equal(device, budget, value):
+    q, k, v = worth_choosing(device)
     k.fill_(value)
     out, report = adaptive.attention(q, k, v, **budget, return_report=True)
-    assert errors_of(out, q, k, v)[0] < 1e-4
-    assert report.density.item() == pytest.approx(budget.get("density", 64 / 8192), rel=0.01)
+    assert errors_of(out, q, k, v)[0] < max(1e-4, torch.finfo(q.dtype).eps)
+    assert report.density.item() == pytest.approx(budget.get("density", 64 / k.shape[1]), rel=0.01)
 
 
-def test_a_hundred_distinct_keys_repeated():
-    q, k, v = small()
-    picks = np.random.randint(100, size=8192)
+@on_each_device
+def test_a_hundred_distinct_keys_repeated(device):
+    q, k, v = worth_choosing(device)
+    picks = np.random.randint(100, size=k.shape[1])
     k, v = k[:, picks], v[:, picks]
     out, report = adaptive.attention(q, k, v, tolerance=0.02, return_report=True)
     assert errors_of(out, q, k, v)[0] <= 0.02
     assert report.density.item() < 0.5
 
 
+@on_each_device
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("text_tokens", [1, 5, 77])
-def test_a_few_text_tokens_that_every_query_attends_to(budget, text_tokens):
-    q, k, v = small()
-    q[..., 0], k[..., 0] = 4, 0
+def test_a_few_text_tokens_that_every_query_attends_to(device, budget, text_tokens):
+    q, k, v = worth_choosing(device)
+    q[..., 0], k[..., 0] = q.shape[-1] ** 0.5, 0
     k[:, -text_tokens:, :, 0] = 12
     v[:, -text_tokens:] += 3
     out, report = adaptive.attention(q, k, v, **budget, return_report=True)
@@ -55,9 +56,10 @@ def test_a_few_text_tokens_that_every_query_attends_to(budget, text_tokens):
     assert report.density.item() <= 0.2
 
 
+@on_each_device
 @pytest.mark.parametrize("budget", BUDGETS)
-def test_queries_that_are_not_finite_spoil_only_their_rows(budget):
-    q, k, v = small()
+def test_queries_that_are_not_finite_spoil_only_their_rows(device, budget):
+    q, k, v = worth_choosing(device)
     q[:, :200:2], q[:, 1:200:2] = torch.nan, torch.inf
     out, report = adaptive.attention(q, k, v, **budget, return_report=True)
     assert out[:, :200].isnan().all()
@@ -67,28 +69,31 @@ def test_queries_that_are_not_finite_spoil_only_their_rows(budget):
     assert report.error.item() == pytest.approx(error, rel=0.25)
 
 
+@on_each_device
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("name", ["k", "v"])
-def test_a_real_nan_reaches_what_it_does_in_dense_attention(budget, name):
-    q, k, v = clustered(2048, 8192, head_dim=16, value_dim=8)
+def test_a_real_nan_reaches_what_it_does_in_dense_attention(device, budget, name):
+    q, k, v = worth_choosing(device, heads=2)
     {"k": k, "v": v}[name][0, 77, 0, 3] = torch.nan
     out = adaptive.attention(q, k, v, **budget)
     assert torch.equal(out.isnan(), attention.dense(q, k, v).isnan())
     assert errors_of(*(x[:, :, 1:] for x in (out, q, k, v)))[0] < 0.1
 
 
+@on_each_device
 @pytest.mark.parametrize(("keys", "values", "scale"), [(1, 1, 3e7), (1e15, 1, 1), (1, 1e25, None)])
-def test_a_tolerance_holds_at_extreme_sizes(keys, values, scale):
-    q, k, v = small()
+def test_a_tolerance_holds_at_extreme_sizes(device, keys, values, scale):
+    q, k, v = worth_choosing(device)
     k, v = k * keys, v * values
     out = adaptive.attention(q, k, v, scale=scale)
     assert errors_of(out, q, k, v, scale=scale)[0] <= 0.05
 
 
+@on_each_device
 @pytest.mark.parametrize("shape", [(0, 9, 2), (2, 0, 2), (2, 9, 0)])
-def test_empty_queries(shape):
-    k = torch.zeros(shape[0], 2048, 2, 8)
-    out, report = adaptive.attention(torch.zeros(*shape, 8), k, k, density=0.5, return_report=True)
+def test_empty_queries(device, shape):
+    k = torch.zeros(shape[0], 2048, 2, 8, device=device, dtype=torch.float16)
+    out, report = adaptive.attention(k.new_zeros(*shape, 8), k, k, density=0.5, return_report=True)
     assert out.shape == (*shape, 8)
     assert report.density.tolist() == [1] * shape[0]
 
@@ -124,10 +129,16 @@ def test_the_output_may_not_overlap_an_input():
 
 
 @on("cuda")
-def test_a_gpu_is_refused(device):
-    q, k, v = (x.to(device, torch.bfloat16) for x in clustered(5, 64))
-    with raises(ValueError, OPERATION, "CPU"):
-        adaptive.attention(q, k, v)
+@pytest.mark.memcheck
+@pytest.mark.parametrize("length", [-1, 2049])
+def test_a_bad_length_on_a_gpu_is_reported(device, length):
+    q, k, v = moved(device, clustered(5, 2048, batch=2))
+    lengths = torch.tensor([2048, length], device=device)
+    out = adaptive.attention(q, k, v, density=0.2, key_lengths=lengths)
+    with raises(ValueError, OPERATION, "key_lengths[1]", length):
+        skiptile.check()
+    assert_same_bits(out[:1], adaptive.attention(q[:1], k[:1], v[:1], density=0.2))
+    assert (out[1] == 0).all()
 
 
 @pytest.mark.compile

@@ -1,11 +1,13 @@
 """The benchmark's cases for adaptive attention."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from skiptile import bench
+from skiptile._tools.models import WAN
 from skiptile.cli import main
 
 
@@ -18,7 +20,7 @@ def error(result, exact):
 )
 def test_the_baselines_are_dense_and_only_computed_pairs_count(budget, is_sparse):
     torch.manual_seed(0)
-    workload = bench.adaptive.on_noise("cpu", 2048, 2, 32, **budget)
+    workload = bench.adaptive.whole_call("cpu", 2048, 2, 32, **budget)
     assert list(workload.baselines) == ["SDPA dense", "skiptile dense"]
     pytorch, own = (baseline() for baseline in workload.baselines.values())
     assert pytorch.dtype == torch.float32
@@ -26,6 +28,19 @@ def test_the_baselines_are_dense_and_only_computed_pairs_count(budget, is_sparse
     assert (error(workload.run(), pytorch) > 0.01) == is_sparse
     share = workload.flops / (4 * 2 * 2048**2 * 32)
     assert share == pytest.approx(budget.get("density", 1), abs=0.03)
+
+
+def test_a_tolerance_that_skips_is_also_timed_against_its_density():
+    torch.manual_seed(0)
+    workload = bench.adaptive.whole_call("cpu", 8192, 1, 16, tolerance=0.2, clustered=True)
+    assert error(workload.baselines["skiptile at that density"](), workload.run()) < 0.01
+
+
+def test_a_wan_block_is_sparse_beside_the_stock_one():
+    pytest.importorskip("diffusers")
+    model = replace(WAN, heads=1, layout=replace(WAN.layout, frames=2, frame_tokens=45 * 23))
+    workload = bench.video_model.wan_block("cpu", model)
+    assert 0 < error(workload.run(), workload.baselines["stock"]()) < 0.1
 
 
 def test_the_command_times_both_cases(monkeypatch, capsys):

@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 
 import skiptile
-from skiptile import _native, attention, bench, rope, sparse24, topk, video
+from skiptile import _native, adaptive, attention, bench, rope, sparse24, topk, video
 from skiptile._tools import devices, models
 from skiptile.bench.case import Case, Workload
 from skiptile.cli import main, terminal
@@ -25,7 +25,7 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=Tru
 
 OPERATIONS = [
     f"{module.__name__.removeprefix('skiptile.')}.{name}"
-    for module in (rope, attention, video, topk, sparse24)
+    for module in (rope, attention, adaptive, video, topk, sparse24)
     for name in module.__all__
     if name.islower()
 ]
@@ -297,11 +297,9 @@ def test_block_scores_counts_only_the_scores_it_needs():
 
 
 def test_bench_covers_every_kernel():
-    cpu_only = {"adaptive.attention"}
-    on_both = set(OPERATIONS) - NO_KERNEL - cpu_only
-    for device, operations in ("cpu", on_both | cpu_only), ("cuda", on_both):
+    for device in "cpu", "cuda":
         cases = bench.select(device, [])
-        assert {case.operation for case in cases} == operations
+        assert {case.operation for case in cases} == set(OPERATIONS) - NO_KERNEL
         assert len({case.name for case in cases}) == len(cases)
 
 

@@ -11,6 +11,7 @@ import torch
 from diffusers_helpers import assert_matches, cast, diffusers, relative_error
 from diffusers_long_models import NAMES, exact_calls, long_inputs, long_model, result, sparse_layers
 from distributed_ranks import torchrun
+from helpers import on
 
 from skiptile import adaptive
 from skiptile.integrations.diffusers import (
@@ -46,6 +47,27 @@ def test_a_model_is_the_stock_one_at_density_1_and_sparse_below(name):
     assert all(0 < row.error < 1 for row in rows)
     assert all(row.calls == 1 for row in report(model))
     assert [m.processor for m in layers_of(model)] == processors
+
+
+@on("cuda")
+@pytest.mark.parametrize("name", NAMES)
+def test_a_model_on_a_gpu(device, name):
+    def move(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(
+            device, torch.bfloat16 if value.ndim > 2 and value.is_floating_point() else None
+        )
+
+    model = cast(long_model(name), device, torch.bfloat16)
+    arguments = {key: move(value) for key, value in long_inputs(name).items()}
+    with torch.autocast(device, torch.bfloat16):
+        stock = model(**arguments, return_dict=False)[0].bfloat16()
+        enable_adaptive_attention(model, density=1, **EVERYWHERE)
+        assert_matches(model(**arguments, return_dict=False)[0].bfloat16(), stock)
+        enable_adaptive_attention(model, **SPARSE)
+        assert 0 < relative_error(model(**arguments, return_dict=False)[0], stock) < 0.1
+    assert [row.density for row in sparse_layers(model)] == pytest.approx([0.25] * 2, abs=0.03)
 
 
 def layers_of(model):

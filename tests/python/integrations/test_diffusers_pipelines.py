@@ -75,7 +75,7 @@ def test_the_benchmarks_baselines_are_the_dense_model(device, density, pattern):
 
 
 def test_the_benchmark_says_what_it_leaves_out(monkeypatch, capsys):
-    assert [len(list(bench.video_model.cases(device))) for device in ("cpu", "cuda")] == [0, 1]
+    assert [len(list(bench.video_model.cases(device))) for device in ("cpu", "cuda")] == [0, 2]
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert not list(bench.video_model.cases("cuda"))
     assert "skiptile[diffusers]" in capsys.readouterr().err

@@ -101,10 +101,9 @@ import sys
 sys.modules["torch"] = None  # makes importing it fail
 
 import numpy as np
-from attention_example_calls import ADAPTIVE_EXAMPLE
 from example_calls import EXAMPLES, PACKED_EXAMPLE, assert_matches
 
-for example in (*EXAMPLES, PACKED_EXAMPLE, ADAPTIVE_EXAMPLE):
+for example in (*EXAMPLES, PACKED_EXAMPLE):
     if not example.is_drop_in:
         arrays = example.arrays()
         expected = example.expected(arrays)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from attention_example_calls import ADAPTIVE_EXAMPLE
 from example_calls import EXAMPLES, PACKED_EXAMPLE
 from example_helpers import (
     assert_results,
@@ -111,8 +110,9 @@ def dispatched_calls(example, device):
 
 
 def test_the_examples_reach_every_registered_operation():
-    examples = (*ALL_EXAMPLES, ADAPTIVE_EXAMPLE)
-    reached = {call[0].name() for example in examples for call in dispatched_calls(example, "cpu")}
+    reached = {
+        call[0].name() for example in ALL_EXAMPLES for call in dispatched_calls(example, "cpu")
+    }
     names = torch._C._dispatch_get_all_op_names()
     assert reached == {name for name in names if name.startswith("skiptile::")}
 

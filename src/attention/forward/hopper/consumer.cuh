@@ -60,8 +60,8 @@ class Consumer {
                                          const Sums& sums) {
     Job& job = job_at(slot);
     store_rows<kType>(params_, job.work, weights, sums, shared_.q[slot.buffer], first_row(),
-                      job.stored_by_map);
-    if (job.stored_by_map) ptx::fence_for_async_reads();
+                      job.staged_only);
+    if (job.staged_only) ptx::fence_for_async_reads();
     job.staged.arrive_as_warp();
   }
 
@@ -177,7 +177,7 @@ class Consumer {
   // Waits for the logits, with kPending later products still in flight.
   template <int kPending>
   __device__ __forceinline__ bool weigh(Logits& logits, Softmax& softmax) {
-    const TileRules& rules = shared_.rules[k_.stage];
+    const typename T::Rules& rules = shared_.rules[k_.stage];
     const int steps = rules.steps;
     ptx::wgmma_wait<kPending>();
     ptx::pin(logits);

@@ -2,8 +2,8 @@
 // why.
 #pragma once
 
-#include "attention/forward/hopper/consumer.cuh"
 #include "attention/forward/hopper/producers.cuh"
+#include "attention/forward/hopper/roles.cuh"
 
 namespace skiptile::attention {
 namespace hopper {
@@ -12,17 +12,7 @@ template <DType kType, class T>
 __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
     attend(const __grid_constant__ EngineParams params, const __grid_constant__ TensorMaps maps,
            const __grid_constant__ HopperParams launch) {
-  static_assert((sizeof(Storage<T>) + 1024) * T::kBlocksPerMultiprocessor <= 228 * 1024,
-                "the blocks must fit a multiprocessor's shared memory");
-  // The shuffle hides where the address comes from, or ptxas would derive it anew in every turn.
-  const uint32_t address = ptx::shared_address(&gpu::shared_storage<Storage<T>>());
-  auto& shared =
-      *static_cast<Storage<T>*>(__cvta_shared_to_generic(__shfl_sync(gpu::kAllLanes, address, 0)));
-  if (threadIdx.x == 0) shared.init_barriers();
-  __syncthreads();
-  const int warp = uniform(threadIdx.x / gpu::kWarpSize);
-  if (warp < 4) {
-    if constexpr (T::kSharesRegisters) ptx::release_registers<T::kProducerRegisters>();
+  take_roles<kType, T>(params, [&](int warp, Storage<T>& shared) {
     if (warp == 0) {
       plan_jobs(params, maps, launch, shared);
     } else if (warp == 1) {
@@ -32,10 +22,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
     } else {
       store_jobs(maps, shared);
     }
-  } else {
-    if constexpr (T::kSharesRegisters) ptx::claim_registers<T::kConsumerRegisters>();
-    Consumer<kType, T>(params, shared, warp / 4 - 1).run();
-  }
+  });
 }
 
 template <DType kType, int kIndex = 0>

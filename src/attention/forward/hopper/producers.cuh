@@ -56,7 +56,7 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, const Tens
     if (launch.draws) shared.jobs[previous.stage].ending.sleep_until(previous.parity);
     if (lane_index() == 0) {
       do {
-        index = index < 0 ? blockIdx.x
+        index = index < 0 ? (params.gate.is_open() ? blockIdx.x : launch.jobs)
                           : gridDim.x + (launch.draws ? atomicAdd(params.next_job, 1) : index);
         if (index < launch.jobs) params.plan(index, job.work);
       } while (index < launch.jobs && job.work.queries.size() <= 0);
@@ -69,9 +69,9 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, const Tens
     if (lane_index() == 0) {
       job.key_tiles = key_tiles;
       // TMA cuts a box off at the tensor's edge, but not at a sequence's.
-      job.stored_by_map = launch.has_out_map && !work.placed && work.partial < 0 &&
-                          (work.queries.size() == params.schedule.tile.queries ||
-                           work.queries.end == params.shape.queries);
+      job.staged_only = launch.has_out_map && !work.placed && work.partial < 0 &&
+                        (work.queries.size() == params.schedule.tile.queries ||
+                         work.queries.end == params.shape.queries);
     }
     job.planned.arrive_as_warp();
     // Consumers and the storer touch memory only after q has come.
@@ -99,7 +99,7 @@ __device__ __forceinline__ void store_jobs(const TensorMaps& maps, Storage<T>& s
     job.planned.wait(slot.parity);
     if (job.key_tiles < 0) return;
     job.staged.sleep_until(slot.parity);
-    if (job.stored_by_map && lane_index() == 0) {
+    if (job.staged_only && lane_index() == 0) {
       const Work& work = job.work;
 #pragma unroll
       for (int panel = 0; panel < T::ValueTileData::kPanels; ++panel) {

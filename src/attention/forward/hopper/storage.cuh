@@ -15,10 +15,11 @@ using ptx::kWarpgroupThreads;
 // Tells ptxas that the warp agrees on a value.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(gpu::kAllLanes, value, 0); }
 
-// An entry of kHopperTilings.
-template <int kIndex>
+// An entry of a table of tilings. `Rules` says what a loader tells the consumers about a tile.
+template <int kIndex, const auto& kTable = kHopperTilings, class Rules_ = TileRules>
 struct Tiling {
-  static constexpr HopperTiling kEntry = kHopperTilings[kIndex];
+  using Rules = Rules_;
+  static constexpr HopperTiling kEntry = kTable[kIndex];
   static constexpr int kHeadDim = kEntry.head_dim;
   static constexpr int kValueDim = kEntry.value_dim;
   static constexpr int kConsumers = kEntry.consumers;
@@ -57,8 +58,8 @@ inline constexpr int kLeadTiles = 16;
 // A job on its way through a block.
 struct Job {
   Work work;
-  int key_tiles;  // -1 ends the block
-  bool stored_by_map;
+  int key_tiles;     // -1 ends the block
+  bool staged_only;  // the storer sends its rows out
   Barrier planned;
   Barrier has_queries;
   Barrier ending;  // its last tiles are being loaded
@@ -102,7 +103,7 @@ struct Storage {
   typename T::QueryTile q[T::kQueryBuffers];
   typename T::KeyTileData k[T::kKeyStages];
   typename T::ValueTileData v[T::kValueStages];
-  TileRules rules[T::kKeyStages];
+  typename T::Rules rules[T::kKeyStages];
   RingBarriers<T::kKeyStages> k_ring;
   RingBarriers<T::kValueStages> v_ring;
   Barrier landed;  // a tile of v that its loader has yet to clean

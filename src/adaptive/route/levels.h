@@ -1,0 +1,75 @@
+// Turns the errors of sampled queries at many densities into the least density that is enough.
+#pragma once
+
+#include <cmath>
+
+#include "adaptive/geometry.h"
+
+namespace skiptile::adaptive {
+
+inline constexpr int kLevels = 24;
+
+struct Level {
+  Rank threshold;
+  double density;
+};
+
+// `greatest` is the density past which exact attention is as fast.
+SKIPTILE_HD double level_density(int level, double greatest) {
+  constexpr double kLeast = 0.005;
+  return kLeast * pow(greatest / kLeast, level / (kLevels - 1.0));
+}
+
+// Where the summaries keep less of a probe's weight, what is left is lost in rounding.
+inline constexpr float kLeastKeptWeight = 1e-4F;
+
+// Over probes, at one level.
+struct ErrorSums {
+  double norms;  // squared, like the errors
+  double errors;
+  double squared_errors;
+
+  SKIPTILE_HD static ErrorSums of(double norm, double error) {
+    return {norm, error, error * error};
+  }
+  SKIPTILE_HD void operator+=(const ErrorSums& other) {
+    norms += other.norms;
+    errors += other.errors;
+    squared_errors += other.squared_errors;
+  }
+  SKIPTILE_HD double relative(double standard_errors = 0) const {
+    return errors == 0 ? 0 : sqrt((errors + standard_errors * sqrt(squared_errors)) / norms);
+  }
+};
+
+// About the relative error of rounding the output. No sparse call meets a tolerance below it.
+SKIPTILE_HD double rounding_of(DType dtype) {
+  return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-20;
+}
+
+// 1 where no level is enough.
+SKIPTILE_HD double least_density(const Level* levels, const ErrorSums* sums, double tolerance,
+                                 DType dtype) {
+  // A few queries make most of the error, so a sample of them is more often too low than too high.
+  constexpr double kAim = 0.95;
+  constexpr double kStandardErrors = 0.5;
+  const double rounding = rounding_of(dtype);
+  const double allowed = kAim * sqrt(tolerance * tolerance - rounding * rounding);
+  // From the top, because the error need not fall with every block that is added.
+  double enough = 1;
+  double its_error = 0;
+  for (int level = kLevels - 1; level >= 0; --level) {
+    const double error = sums[level].relative(kStandardErrors);
+    const double density = levels[level].density;
+    if (!(error <= allowed)) {
+      if (!(its_error > 0 && error <= DBL_MAX)) return enough;
+      const double part = log(allowed / its_error) / log(error / its_error);
+      return enough * pow(density / enough, part);
+    }
+    enough = density;
+    its_error = error;
+  }
+  return enough;
+}
+
+}  // namespace skiptile::adaptive

@@ -1,0 +1,109 @@
+// A GPU's steps, in their order. Each launches kernels that do nothing once real_count is 0.
+#pragma once
+
+#include "adaptive/gpu_entry.h"
+#include "attention/forward/warp_attention.cuh"
+
+namespace skiptile::adaptive {
+
+using attention::lane_index;
+using gpu::kAllLanes;
+using gpu::kWarpSize;
+
+// regroup/
+void find_moments(const Context& context, const GpuEntry& entry);
+void find_features(const Context& context, const GpuEntry& entry);
+void sort_into_groups(const Context& context, const GpuEntry& entry);
+void place_and_summarise(const Context& context, const GpuEntry& entry);
+
+// route/
+void rank_blocks(const Context& context, const GpuEntry& entry);
+void find_levels(const Context& context, const GpuEntry& entry);
+void find_density_for_tolerance(const Context& context, const GpuEntry& entry);
+void list_blocks(const Context& context, const GpuEntry& entry);
+
+// attend/
+void measure_error(const Context& context, const GpuEntry& entry, const Request& request,
+                   Workspace workspace);
+
+// The rows of a side, in their original order and without hidden keys.
+class Side {
+ public:
+  __device__ Side(const GpuEntry& entry, int index) : entry_(entry), index_(index) {}
+
+  __device__ bool is_queries() const { return index_ < entry_.shape.heads; }
+  __device__ bool is_values() const { return index_ >= entry_.sorted_sides(); }
+  __device__ int head() const {
+    return index_ - (is_queries() ? 0 : is_values() ? entry_.sorted_sides() : entry_.shape.heads);
+  }
+  __device__ int channels() const {
+    return is_values() ? entry_.shape.value_dim : entry_.shape.head_dim;
+  }
+  __device__ int count() const {
+    const int keys = entry_.real_count();
+    return keys != 0 && is_queries() ? entry_.shape.queries : keys;
+  }
+  __device__ int token(int row) const {
+    return is_queries() || entry_.real_keys == nullptr ? row : entry_.real_keys[row];
+  }
+
+  // Calls body(read), where read(token, chunk) gives eight channels. The choice of `read` stands
+  // outside the body's loops, so that their loads can be in flight together.
+  template <class Body>
+  __device__ __forceinline__ void with_reader(Body body) const {
+    const Heads& tensor = is_queries() ? entry_.q : is_values() ? entry_.v : entry_.k;
+    const uint16_t* data = static_cast<const uint16_t*>(tensor.data) + tensor.offset(0, 0, head());
+    const int64_t stride = tensor.token_stride;
+    if (tensor.vector_rows) {
+      return body([=](int token, int chunk) {
+        return __ldg(reinterpret_cast<const uint4*>(data + token * stride) + chunk);
+      });
+    }
+    body([&](int token, int chunk) {
+      uint4 words{};
+#pragma unroll 1
+      for (int at = 8 * chunk; at < 8 * chunk + 8; at += 2) {
+        const uint16_t* pair = data + token * stride + at * tensor.channel_stride;
+        words = {words.y, words.z, words.w, pair[0] | uint32_t{pair[tensor.channel_stride]} << 16};
+      }
+      return words;
+    });
+  }
+
+ private:
+  const GpuEntry& entry_;
+  int index_;
+};
+
+// Padding among the queries may hold anything, and must not steer the choice for the others.
+__device__ __forceinline__ float finite_or_zero(float value) { return isfinite(value) ? value : 0; }
+
+// Adds up the lanes that differ only in the bits from kFrom to below kTo.
+template <int kFrom = 1, int kTo = kWarpSize, class T>
+__device__ __forceinline__ T sum_lanes(T value) {
+#pragma unroll
+  for (int distance = kFrom; distance < kTo; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+// A whole warp adds up every `stride`-th of some parts, always in the same order.
+__device__ __forceinline__ ErrorSums add_parts(const ErrorSums* parts, int count, int stride) {
+  ErrorSums sums{};
+#pragma unroll 4
+  for (int part = lane_index(); part < count; part += kWarpSize) {
+    sums += parts[int64_t{part} * stride];
+  }
+  return {sum_lanes(sums.norms), sum_lanes(sums.errors), sum_lanes(sums.squared_errors)};
+}
+
+// Calls body(DTypeConstant, std::integral_constant) with the width of tiles that hold `channels`.
+template <class Body>
+void with_type_and_columns(DType dtype, int channels, Body body) {
+  with_half_type(dtype, [&](auto type) {
+    attention::with_tile_columns(channels, [&](auto columns) { body(type, columns); });
+  });
+}
+
+}  // namespace skiptile::adaptive

@@ -1,0 +1,84 @@
+// Lists on mma.sync, with the loop of forward/mma_sync_cuda.cu.
+#include "attention/forward/row_tile.cuh"
+#include "attention/forward/warp_attention.cuh"
+#include "attention/lists/list_rules.cuh"
+
+namespace skiptile::attention {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * gpu::kWarpSize;
+
+template <int kColumns>
+struct Storage {
+  static constexpr int kStacks = kColumns > 128 ? 1 : 2;
+  static constexpr int kRows = kWarps * kStacks * 16;
+
+  gpu::SwizzledTile<kRows, kColumns> q;
+  gpu::SwizzledTile<kBlockKeys, kColumns> k;
+  gpu::SwizzledTile<kBlockKeys, kColumns> v;
+  Work work;
+  ListWalk<kBlockKeys> walk;  // one thread's, because the others have no registers for it
+  ListedTile<kBlockKeys> tiles[2];
+};
+
+template <DType kType, int kColumns>
+__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ ListParams params) {
+  constexpr int kStacks = Storage<kColumns>::kStacks;
+  if (!params.gate.is_open()) return;
+  auto& shared = gpu::shared_storage<Storage<kColumns>>();
+  Work& work = shared.work;
+  if (threadIdx.x == 0) {
+    params.plan(blockIdx.x, work);
+    shared.walk = {params.list_of(work), *params.key_count, params.first_summary};
+    shared.tiles[0] = shared.walk.next();
+  }
+  __syncthreads();
+  const int first_row = threadIdx.x / gpu::kWarpSize * kStacks * 16;
+  load_queries<kThreads>(shared.q, params, work, threadIdx.x);
+  const auto load = [&](auto& buffer, const Heads& tensor, int channels, int tile) {
+    const int first = shared.tiles[tile % 2].rows[0];
+    load_tile<kThreads, 2>(buffer, {tensor, 0, work.kv_head, channels}, threadIdx.x, [&](int row) {
+      return first + row < params.shape.keys ? first + row : -1;
+    });
+  };
+  load(shared.k, params.k, params.shape.head_dim, 0);
+  const int tiles = count_tiles<kBlockKeys>(params, work);
+  WarpAttention<kType, kColumns, kStacks, kBlockKeys> warp;
+  for (int tile = 0; tile < tiles; ++tile) {
+    await_tile();
+    load(shared.v, params.v, params.shape.value_dim, tile);
+    if (threadIdx.x == 0 && tile + 1 < tiles) shared.tiles[(tile + 1) % 2] = shared.walk.next();
+    warp.multiply_keys(shared.q, first_row, shared.k);
+    const ListRules& rules = shared.tiles[tile % 2].rules;
+#pragma unroll
+    for (auto& logits : warp.logits) {
+      apply_rules<kType, false>(logits, params, work, rules, rules.steps, first_row);
+    }
+    await_tile();
+    if (tile + 1 < tiles) load(shared.k, params.k, params.shape.head_dim, tile + 1);
+    warp.multiply_values(shared.v, params.log2_scale);
+  }
+#pragma unroll
+  for (int stack = 0; stack < kStacks; ++stack) {
+    const LogSum weights[2] = {warp.softmax[stack].row_sum(0), warp.softmax[stack].row_sum(1)};
+    stage_rows<kType>(params, work, weights, warp.sums[stack], shared.q, first_row + 16 * stack);
+    copy_rows_out(params, work, shared.q, first_row + 16 * stack);
+  }
+}
+
+}  // namespace
+
+void attend_to_lists(const Context& context, ListParams params) {
+  if (gpu::use_hopper(context.device)) return launch_lists_on_hopper(context, params);
+  with_tile_columns(greater(params.shape.head_dim, params.shape.value_dim), [&](auto columns) {
+    using Shared = Storage<columns.value>;
+    params.schedule.tile = {Shared::kRows, kBlockKeys};
+    with_half_type(params.dtype, [&](auto type) {
+      gpu::launch(context, attend<type.value, columns.value>,
+                  {gpu::grid_size(params.jobs()), kThreads, sizeof(Shared)}, params);
+    });
+  });
+}
+
+}  // namespace skiptile::attention
