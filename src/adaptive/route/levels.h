@@ -62,9 +62,11 @@ SKIPTILE_HD double least_density(const Level* levels, const ErrorSums* sums, dou
     const double error = sums[level].relative(kStandardErrors);
     const double density = levels[level].density;
     if (!(error <= allowed)) {
-      if (!(its_error > 0 && error <= DBL_MAX)) return enough;
-      const double part = log(allowed / its_error) / log(error / its_error);
-      return enough * pow(density / enough, part);
+      if (enough == 1 || !(error <= FLT_MAX)) return enough;
+      // Blocks come in the order of their squared errors, so a chord lies above the curve.
+      const double part =
+          (allowed * allowed - its_error * its_error) / (error * error - its_error * its_error);
+      return enough - part * (enough - density);
     }
     enough = density;
     its_error = error;

@@ -62,7 +62,7 @@ def test_a_model_on_a_gpu(device, name):
     model = cast(long_model(name), device, torch.bfloat16)
     arguments = {key: move(value) for key, value in long_inputs(name).items()}
     with torch.autocast(device, torch.bfloat16):
-        stock = model(**arguments, return_dict=False)[0].bfloat16()
+        stock = model(**arguments, return_dict=False)[0].float().cpu()
         enable_adaptive_attention(model, density=1, **EVERYWHERE)
         assert_matches(model(**arguments, return_dict=False)[0].bfloat16(), stock)
         enable_adaptive_attention(model, **SPARSE)
