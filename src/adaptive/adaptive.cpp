@@ -1,7 +1,7 @@
 #include "skiptile/adaptive.h"
 
 #include "adaptive/request.h"
-#include "adaptive/route/levels.h"
+#include "adaptive/sample/samples.h"
 #include "core/backend.h"
 
 namespace skiptile::adaptive {
@@ -14,6 +14,8 @@ constexpr int kLeastKeys = 2048;
 constexpr int kLeastKeysForTolerance = 8192;
 constexpr int kLeastQueriesForTolerance = 2048;
 constexpr double kLeastGpuFlopsForTolerance = 5e11;
+constexpr int64_t kMostCausalRanks = 96 << 20;
+constexpr int kLeastChunkTiles = 2 * kLeastQueriesForTolerance / kTileQueries;
 constexpr DType kBoolOnly[] = {DType::kBool};
 
 namespace exact = skiptile::attention;
@@ -48,16 +50,53 @@ int least_keys(const Tensor& q, const Shape& shape, const Options& options) {
     return kNever;
   if (!q.device.is_cuda()) return kLeastKeysForTolerance;
   const double key_flops = 2.0 * shape.heads * shape.queries * (shape.head_dim + shape.value_dim);
-  return greater(kLeastKeysForTolerance, static_cast<int>(kLeastGpuFlopsForTolerance / key_flops));
+  // A causal call sees about half of its keys, and its samples cost more than regrouping.
+  const double keys = kLeastGpuFlopsForTolerance / key_flops * (options.causal ? 4 : 1);
+  return greater(kLeastKeysForTolerance, static_cast<int>(keys));
 }
 
 Tensor entry_of(const Tensor& tensor, int batch) { return tensor.slice(0, batch, batch + 1); }
 
-size_t bytes_for(const Tensor& q, const Tensor& k, const Shape& shape, const Options& options) {
+// The table of a causal call's ranks would grow with the square of its length, so its queries go in
+// even chunks, each with a budget of its own.
+Pieces chunks_of(const Shape& shape, const Options& options) {
+  if (!options.causal) return {shape.queries, shape.queries};
+  const int64_t fit = kMostCausalRanks / Slab::logs_per_tile(shape);
+  const int tiles = ceil_div(shape.queries, kTileQueries);
+  const int chunks = ceil_div(tiles, clamped<int64_t>(fit, kLeastChunkTiles, kMostTiles));
+  return {shape.queries, ceil_div(tiles, chunks) * kTileQueries};
+}
+
+// With what decides the workspace.
+Request request_for(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                    Interval queries, const Options& options) {
+  const auto later_queries = static_cast<int>(q.size(1) - queries.end);
+  const int64_t keys = greater<int64_t>(k.size(1) - later_queries, 0);
+  Request request{.q = q.slice(1, queries.begin, queries.end),
+                  .k = k.slice(1, 0, keys),
+                  .v = v.slice(1, 0, keys)};
+  Task& task =
+      request.task = {exact::bind_inputs(check, request.q, request.k, request.v, options.scale)};
+  task.causal = options.causal;
+  task.is_first_chunk = queries.begin == 0;
+  task.later_queries = later_queries;
+  task.density = options.density.value_or(0);
+  task.tolerance = tolerance_of(options);
+  return request;
+}
+
+size_t bytes_for(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                 const Shape& shape, const Options& options) {
   if (shape.keys < least_keys(q, shape, options)) return exact::workspace_bytes(q, k);
-  return q.device.is_cuda()
-             ? gpu_workspace_bytes(shape, entry_of(q, 0), entry_of(k, 0), !options.density)
-             : cpu_workspace_bytes(shape, entry_of(q, 0), entry_of(k, 0));
+  const Pieces chunks = chunks_of(shape, options);
+  size_t bytes = 0;
+  for (int chunk = 0; chunk < chunks.count(); ++chunk) {
+    const Request request =
+        request_for(check, entry_of(q, 0), entry_of(k, 0), entry_of(v, 0), chunks[chunk], options);
+    bytes = greater(
+        bytes, q.device.is_cuda() ? gpu_workspace_bytes(request) : cpu_workspace_bytes(request));
+  }
+  return bytes;
 }
 
 void check_mask(const Checker& check, const Shape& shape, const std::optional<Tensor>& mask) {
@@ -67,7 +106,8 @@ void check_mask(const Checker& check, const Shape& shape, const std::optional<Te
   check.shaped({"mask", mask}, {mask->size(0) == 1 ? 1 : shape.batch, 1, 1, shape.keys});
 }
 
-void check_choice(const Checker& check, const Shape& shape, const Choice& choice) {
+void check_choice(const Checker& check, const Shape& shape, bool causal, const Choice& choice) {
+  const Pieces tiles = causal ? Pieces{shape.queries, kTileQueries} : tiles_of(shape.queries);
   const auto require = [&](const Tensor& tensor, DType dtype, std::initializer_list<int64_t> size) {
     check.shaped({"choice", tensor}, size);
     check.dtype({"choice", tensor}, {&dtype, 1});
@@ -75,8 +115,7 @@ void check_choice(const Checker& check, const Shape& shape, const Choice& choice
   require(choice.query_order, DType::kInt32, {shape.batch, shape.heads, shape.queries});
   require(choice.key_order, DType::kInt32, {shape.batch, shape.kv_heads, shape.keys});
   require(choice.taken, DType::kBool,
-          {shape.batch, shape.heads, tiles_of(shape.queries).count(),
-           ceil_div(shape.keys, kBlockKeys)});
+          {shape.batch, shape.heads, tiles.count(), ceil_div(shape.keys, kBlockKeys)});
 }
 
 float* element_of(const Tensor& vector, int index) {
@@ -97,18 +136,15 @@ void report_exact(const Context& context, const Report& report) {
   }
 }
 
-// Fills in what follows from the options.
+// Fills in the optional tensors.
 void add_options(Request& request, const Options& options, int batch) {
   Task& task = request.task;
   task.batch = batch;
-  task.least_keys = least_keys(request.q, task.shape, options);
-  task.density = options.density.value_or(0);
-  task.tolerance = tolerance_of(options);
-  request.dense.scale = options.scale;
-  if (options.key_lengths) request.dense.key_lengths = entry_of(*options.key_lengths, batch);
+  request.dense = {
+      .causal = options.causal, .key_lengths = options.key_lengths, .scale = options.scale};
   if (options.mask) {
     const Tensor mask = entry_of(*options.mask, options.mask->size(0) == 1 ? 0 : batch);
-    request.dense.mask = mask;
+    request.dense.mask = mask.slice(3, 0, task.shape.keys);
     task.mask = IndexView(mask.transposed(0, 3));
   }
   if (options.report) {
@@ -117,8 +153,8 @@ void add_options(Request& request, const Options& options, int batch) {
   }
 }
 
-void attend_entry(const Context& context, const Request& request) {
-  if (!context.device.is_cuda()) return attend_on_cpu(context, request);
+void attend_chunk(const Context& context, const Request& request, Totals& totals) {
+  if (!context.device.is_cuda()) return attend_on_cpu(context, request, totals);
   const gpu::DeviceGuard guard(context.device);  // throws in a CPU-only build
 #if SKIPTILE_WITH_CUDA
   attend_on_gpu(context, request);
@@ -129,7 +165,8 @@ void attend_entry(const Context& context, const Request& request) {
 
 size_t workspace_bytes(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options) {
   const Context context{q.device};
-  return bytes_for(q, k, check_shapes({kOperation, context}, q, k, v, options), options);
+  const Checker check(kOperation, context);
+  return bytes_for(check, q, k, v, check_shapes(check, q, k, v, options), options);
 }
 
 void attend_and_show(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -151,35 +188,43 @@ void attend_and_show(const Context& context, const Tensor& q, const Tensor& k, c
     check.dtype(argument, kFloat32Only);
     return argument;
   };
-  const Tensor scratch = check.workspace(workspace, bytes_for(q, k, shape, options));
+  const Tensor scratch = check.workspace(workspace, bytes_for(check, q, k, v, shape, options));
   check.disjoint({{"out", out},
                   {"workspace", scratch},
                   report("report.density", &Report::density),
                   report("report.error", &Report::error)},
                  {{"q", q}, {"k", k}, {"v", v}, key_lengths, {"mask", options.mask}});
-  if (choice) check_choice(check, shape, *choice);
+  if (choice) check_choice(check, shape, options.causal, *choice);
 
   if (shape.keys < least_keys(q, shape, options)) {
-    exact::dense(
-        context, q, k, v, out, workspace,
-        {.key_lengths = options.key_lengths, .scale = options.scale, .mask = options.mask});
+    exact::dense(context, q, k, v, out, workspace,
+                 {.causal = options.causal,
+                  .key_lengths = options.key_lengths,
+                  .scale = options.scale,
+                  .mask = options.mask});
     if (options.report) report_exact(context, *options.report);
     return;
   }
+  const Pieces chunks = chunks_of(shape, options);
   for (int batch = 0; batch < shape.batch; ++batch) {
-    Request request{.q = entry_of(q, batch),
-                    .k = entry_of(k, batch),
-                    .v = entry_of(v, batch),
-                    .out = entry_of(out, batch),
-                    .workspace = workspace};
-    request.task = {exact::bind_inputs(check, request.q, request.k, request.v, options.scale),
-                    Heads(request.out), lengths};
-    add_options(request, options, batch);
-    if (choice) {
-      request.choice = {entry_of(choice->query_order, batch), entry_of(choice->key_order, batch),
-                        entry_of(choice->taken, batch)};
+    Totals totals{};
+    for (int chunk = 0; chunk < chunks.count(); ++chunk) {
+      const auto [begin, end] = chunks[chunk];
+      Request request = request_for(check, entry_of(q, batch), entry_of(k, batch),
+                                    entry_of(v, batch), {begin, end}, options);
+      request.out = entry_of(out, batch).slice(1, begin, end);
+      request.workspace = workspace;
+      request.task.out = Heads(request.out);
+      request.task.lengths = lengths;
+      request.task.least_keys = least_keys(q, request.task.shape, options);
+      add_options(request, options, batch);
+      if (choice) {
+        request.choice = {
+            entry_of(choice->query_order, batch), entry_of(choice->key_order, batch),
+            entry_of(choice->taken, batch).slice(2, begin / kTileQueries, choice->taken.size(2))};
+      }
+      attend_chunk(context, request, totals);
     }
-    attend_entry(context, request);
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace skiptile::adaptive {
 
-// An entry that runs exactly leaves its part as it is.
+// An entry that runs exactly leaves its part as it is, and a causal one its orders.
 struct Choice {
   Tensor query_order;  // int32 [batch, heads, queries]
   Tensor key_order;    // int32 [batch, kv heads, keys]; the real keys come first

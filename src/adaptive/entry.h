@@ -2,7 +2,7 @@
 #pragma once
 
 #include "adaptive/request.h"
-#include "adaptive/route/levels.h"
+#include "adaptive/sample/samples.h"
 #include "core/isa.h"
 
 namespace skiptile::adaptive {
@@ -28,23 +28,28 @@ struct Buffers {
   Token* keys;
   char* placed_k;  // [kv heads][keys, then summaries][head_dim]
   char* placed_v;
-  float* spreads;  // [kv heads][blocks]: the part of a score that no query changes
-  Rank* ranks;     // [heads][tiles][blocks]
+  float* spreads;   // [kv heads][blocks]: the part of a score that no query changes
+  Rank* ranks;      // [heads][tiles][blocks]
+  uint64_t* shown;  // for `sight`
+  BlockLogs* logs;
   int64_t* histogram;
   Probe* probes;  // [heads][kReportProbes]
 };
 
 struct Outcome {
   Rank threshold = 0;
-  float density = 1;
-  float error = 0;
+  double density = 1;
+  ErrorSums errors{};
 };
 
 struct Entry : Task, Buffers {
-  int real_count = 0;          // of keys
+  int real_count = 0;  // of keys
+  Sight sight{};       // of the placed keys
+  double visible_pairs = 0;
   Outcome* outcome = nullptr;  // its threshold stays 0, and `out` unwritten, where exact is better
 
-  SKIPTILE_HD Pieces blocks() const { return {real_count, kBlockKeys}; }
+  Pieces slabs() const { return Slab::cut(shape, 16 << 20); }
+  SKIPTILE_HD Pieces blocks() const { return {sight.keys, kBlockKeys}; }
   SKIPTILE_HD Pieces runs() const { return {real_count, kRunKeys}; }
 
   SKIPTILE_HD float* covariance(int flat_head) const {
@@ -65,11 +70,15 @@ struct Entry : Task, Buffers {
 
   // Where a run's summary stands among the placed keys.
   SKIPTILE_HD int summary_row(int run) const { return real_count + run; }
-  SKIPTILE_HD Heads placed_keys() const { return placed(placed_k, shape.head_dim); }
-  SKIPTILE_HD Heads placed_values() const { return placed(placed_v, shape.value_dim); }
+  // A causal call leaves all tokens where they are.
+  SKIPTILE_HD Heads placed_keys() const { return causal ? k : placed(placed_k, shape.head_dim); }
+  SKIPTILE_HD Heads placed_values() const { return causal ? v : placed(placed_v, shape.value_dim); }
+  SKIPTILE_HD int token_of(int head, int row) const {
+    return causal ? row : queries_of(head)[row].index;
+  }
 
   SKIPTILE_HD attention::RowPlace query_place(int head, int row) const {
-    return {q.offset(0, queries_of(head)[row].index, head), true};
+    return {q.offset(0, token_of(head, row), head), true};
   }
 
  private:

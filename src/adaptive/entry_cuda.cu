@@ -7,38 +7,64 @@ namespace {
 
 constexpr int kThreads = 1024;
 
-// Counts and lists the real keys, and leaves the decisions and the report as for an exact call.
-__global__ void __launch_bounds__(kThreads) begin_entry(const __grid_constant__ GpuEntry entry) {
+struct RealKeys {
+  int count = 0;
+  int64_t pairs = 0;  // of one head
+};
+
+// Lists the keys that a mask shows, or under a causal mask notes their bits.
+__device__ RealKeys read_mask(const GpuEntry& entry, int length) {
   constexpr int kRun = 8;
-  const int length = entry.lengths(entry.batch);
-  int count = entry.mask.present() ? 0 : length;
-  for (int first = 0; entry.mask.present() && first < length; first += kThreads * kRun) {
+  RealKeys real;
+  for (int first = 0; first < length; first += kThreads * kRun) {
     const int own = first + threadIdx.x * kRun;
     uint32_t shown = 0;
 #pragma unroll
     for (int at = 0; at < kRun; ++at) {
-      if (own + at < length && *entry.mask.address(own + at) != 0) shown |= 1 << at;
+      if (own + at >= length || *entry.mask.address(own + at) == 0) continue;
+      shown |= 1 << at;
+      real.pairs += entry.queries_seeing(own + at, length);
     }
     const auto [through, total] = gpu::scan_block(count_bits(shown));
-    for (int* to = entry.real_keys + count + through - count_bits(shown); shown != 0;
-         shown &= shown - 1) {
-      *to++ = own + __ffs(shown) - 1;
+    int index = real.count + through - count_bits(shown);
+    real.count += total;
+    if (index == 0 && shown != 0) entry.decisions->first_key = own + __ffs(shown) - 1;
+    if (entry.causal) {
+      if (own < round_up(length, kBlockKeys))
+        reinterpret_cast<uint8_t*>(entry.shown)[own / kRun] = shown;
+      continue;
     }
-    count += total;
+    for (; shown != 0; shown &= shown - 1) entry.real_keys[index++] = own + __ffs(shown) - 1;
   }
+  real.pairs = gpu::scan_block(real.pairs).total;
+  return real;
+}
+
+// Leaves the decisions as for an exact call.
+__global__ void __launch_bounds__(kThreads) begin_entry(const __grid_constant__ GpuEntry entry) {
   Decisions& decisions = *entry.decisions;
+  const Shape& shape = entry.shape;
+  const int length = entry.length();
+  const int64_t late_keys = entry.causal ? lesser(length, shape.queries) : 0;
+  const int64_t pairs = (length - late_keys) * shape.queries + late_keys * (late_keys + 1) / 2;
+  const RealKeys real = entry.mask.present() ? read_mask(entry, length) : RealKeys{length, pairs};
   for (auto& histogram : decisions.histograms) {
     for (int bin = threadIdx.x; bin < kMostBins; bin += kThreads) histogram[bin] = 0;
   }
   if (threadIdx.x != 0) return;
-  decisions.real_count = count >= entry.least_keys ? count : 0;
+  if (entry.is_first_chunk) decisions.totals = {};
+  decisions.sight = entry.causal ? Sight{length, length - shape.queries, entry.shown}
+                                 : Sight{real.count, attention::kUnbounded, nullptr};
+  if (real.count < entry.least_keys) decisions.sight.keys = 0;
+  decisions.length = length;
+  if (!entry.mask.present()) decisions.first_key = 0;
   decisions.threshold = decisions.digits = 0;
   decisions.next_job = 0;
-  decisions.spent = 0;
+  // What is always taken: a tile's best block and a short last one. Samples count their own.
+  const int always = entry.causal ? 0 : kBlockKeys + real.count % kBlockKeys;
+  decisions.spent = int64_t{always} * shape.heads * shape.queries;
+  decisions.visible = real.pairs * shape.heads;
   decisions.density = entry.density;
-  if (entry.reported_density == nullptr) return;
-  *entry.reported_density = 1;
-  *entry.reported_error = 0;
 }
 
 __global__ void fill_report(float* densities, int64_t density_stride, float* errors,
@@ -53,13 +79,13 @@ __global__ void fill_report(float* densities, int64_t density_stride, float* err
 __global__ void show(const __grid_constant__ GpuEntry entry, const ChoiceView choice) {
   const Side side(entry, blockIdx.x);
   const int* order = entry.order + entry.first_token(blockIdx.x);
-  for (int row = threadIdx.x; row < side.count(); row += kThreads) {
+  for (int row = threadIdx.x; row < side.count() && !entry.causal; row += kThreads) {
     (side.is_queries() ? choice.query(side.head(), row) : choice.key(side.head(), row)) =
         order[row];
   }
   if (!side.is_queries()) return;
   for (int tile = 0; tile < entry.tiles().count(); ++tile) {
-    for (int block = threadIdx.x; block * kBlockKeys < entry.real_count(); block += kThreads) {
+    for (int block = threadIdx.x; block * kBlockKeys < entry.key_count(); block += kThreads) {
       choice.takes(side.head(), tile, block) =
           entry.ranks_of(side.head(), tile)[block] >= entry.decisions->threshold;
     }
@@ -70,11 +96,11 @@ void attend_tiles(const Context& context, const GpuEntry& entry) {
   attention::ListParams params{{entry}};
   params.k = entry.placed_keys();
   params.v = entry.placed_values();
-  params.shape.keys = entry.placed_rows();
+  if (!entry.causal) params.shape.keys = entry.placed_rows();
   params.out = entry.out;
   params.next_job = &entry.decisions->next_job;
   params.gate = {&entry.decisions->threshold};
-  params.key_count = &entry.decisions->real_count;
+  params.sight = &entry.decisions->sight;
   params.query_order = entry.order;
   params.lists = entry.lists;
   params.list_words = entry.list_words();
@@ -83,31 +109,38 @@ void attend_tiles(const Context& context, const GpuEntry& entry) {
   attention::attend_to_lists(context, params);
 }
 
+void attend_sparsely(const Context& context, const GpuEntry& entry, const Request& request) {
+  if (entry.causal) {
+    rank_by_samples(context, entry);
+  } else {
+    find_moments(context, entry);
+    find_features(context, entry);
+    sort_into_groups(context, entry);
+    place_and_summarise(context, entry);
+    rank_blocks(context, entry);
+  }
+  find_levels(context, entry);
+  if (entry.tolerance > 0) find_density_for_tolerance(context, entry);
+  list_blocks(context, entry);
+  attend_tiles(context, entry);
+  if (!request.choice) return;
+  gpu::launch(context, show, {gpu::grid_size(entry.sorted_sides()), kThreads}, entry,
+              ChoiceView(*request.choice));
+}
+
 }  // namespace
 
 void attend_on_gpu(const Context& context, const Request& request) {
   GpuEntry entry{request.task};
-  const bool probes = entry.tolerance > 0;
-  const Workspace for_exact =
-      lay_out(entry, request.q, request.k, probes, request.workspace.data).for_exact;
+  const Workspace for_exact = lay_out(entry, request, request.workspace.data).for_exact;
   gpu::launch(context, begin_entry, {1, kThreads}, entry);
-  find_moments(context, entry);
-  find_features(context, entry);
-  sort_into_groups(context, entry);
-  place_and_summarise(context, entry);
-  rank_blocks(context, entry);
-  find_levels(context, entry);
-  if (probes) find_density_for_tolerance(context, entry);
-  list_blocks(context, entry);
-  attend_tiles(context, entry);
-  if (request.choice) {
-    gpu::launch(context, show, {gpu::grid_size(entry.sorted_sides()), kThreads}, entry,
-                ChoiceView(*request.choice));
-  }
-  if (entry.reported_error != nullptr) measure_error(context, entry, request, for_exact);
-  if (probes || request.dense.key_lengths || request.dense.mask) {
+  if (entry.shape.keys >= entry.least_keys) attend_sparsely(context, entry, request);
+  if (entry.reported_error != nullptr) add_to_report(context, entry, request, for_exact);
+  if (entry.tolerance > 0 || request.dense.key_lengths || request.dense.mask ||
+      entry.shape.keys < entry.least_keys) {
     attention::dense_behind({&entry.decisions->threshold, true}, context, request.q, request.k,
-                            request.v, request.out, for_exact, request.dense);
+                            request.v, request.out, for_exact,
+                            request.dense_with(&entry.decisions->length));
   }
 }
 

@@ -14,6 +14,7 @@ using attention::kBlockRuns;
 using attention::kMaxHeadDim;
 using attention::kRunKeys;
 using attention::Shape;
+using attention::Sight;
 
 inline constexpr int kTileQueries = 128;
 // Longer inputs get larger tiles, so that the table of ranks grows only with the keys.

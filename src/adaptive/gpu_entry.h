@@ -2,7 +2,7 @@
 #pragma once
 
 #include "adaptive/request.h"
-#include "adaptive/route/levels.h"
+#include "adaptive/sample/samples.h"
 
 namespace skiptile::adaptive {
 
@@ -12,11 +12,15 @@ inline constexpr int kSketchChannels = 8;
 inline constexpr int kPartProbes = 32;  // whose errors one block adds up
 
 struct Decisions {
-  int real_count;  // of keys; 0 ends the steps
+  Totals totals;   // outlast a chunk
+  Sight sight;     // of the placed keys; none of them ends the steps
+  int length;      // for exact attention
+  int first_key;   // that is real
   Rank threshold;  // stays 0 where exact is better
   int next_job;
   Rank digits;    // of the threshold, so far
-  int64_t spent;  // on the ranks above those, in (query, block) pairs
+  int64_t spent;  // on the ranks above those, in (query, key) pairs
+  int64_t visible;
   double density;
   Level levels[kLevels];
   int64_t histograms[kDigits][kMostBins];
@@ -51,7 +55,9 @@ struct GpuEntry : Task {
   uint16_t* probe_out;
   ErrorSums* error_parts;
   // Exact attention's workspace begins here, so it may run only after the others' last use.
-  int* real_keys;      // null without a mask
+  int* real_keys;   // null without a mask
+  uint64_t* shown;  // for `sight`
+  BlockLogs* logs;
   float* means;        // [sides][kMaxHeadDim]
   float* covariances;  // [sides of q and k][head_dim][head_dim]
   Projection* projections;
@@ -66,7 +72,11 @@ struct GpuEntry : Task {
   uint32_t* lists;
   ProbeSums* probe_sums;  // [heads][kProbes][probe_splits()]
 
-  SKIPTILE_HD int real_count() const { return decisions->real_count; }
+  SKIPTILE_HD int key_count() const { return decisions->sight.keys; }
+  Pieces slabs() const { return Slab::cut(shape, 256 << 20); }
+  SKIPTILE_HD int token_of(int head, int row) const {
+    return causal ? row : order[first_token(head) + row];
+  }
   SKIPTILE_HD int sorted_sides() const { return shape.heads + shape.kv_heads; }
   SKIPTILE_HD int64_t first_token(int side) const {
     const int query_sides = lesser(side, shape.heads);
@@ -87,11 +97,15 @@ struct GpuEntry : Task {
 
   SKIPTILE_HD int first_summary() const { return most_blocks() * kBlockKeys; }
   SKIPTILE_HD int placed_rows() const { return first_summary() + most_blocks() * kBlockRuns; }
-  SKIPTILE_HD Heads placed_keys() const { return placed(placed_k, shape.head_dim); }
-  SKIPTILE_HD Heads placed_values() const { return placed(placed_v, shape.value_dim); }
+  SKIPTILE_HD Heads regrouped_keys() const { return placed(placed_k, shape.head_dim); }
+  // A causal call leaves all tokens where they are.
+  SKIPTILE_HD Heads placed_keys() const { return causal ? k : regrouped_keys(); }
+  SKIPTILE_HD Heads placed_values() const { return causal ? v : placed(placed_v, shape.value_dim); }
 
   // Enough to fill an H100. It must not depend on the GPU, or the bits would.
-  SKIPTILE_HD int probe_splits() const { return clamped(132 / shape.heads, 1, 32); }
+  SKIPTILE_HD int probe_splits() const {
+    return clamped((causal ? 264 : 132) / shape.heads, 1, 32);
+  }
 
  private:
   SKIPTILE_HD Heads placed(uint16_t* data, int channels) const {
@@ -109,8 +123,8 @@ struct GpuWorkspace {
   Workspace for_exact;
 };
 
-// Cuts the arrays from `memory`, which may be null. q and k are one entry's.
-GpuWorkspace lay_out(GpuEntry& entry, const Tensor& q, const Tensor& k, bool probes, void* memory);
+// Cuts the arrays from `memory`, which may be null.
+GpuWorkspace lay_out(GpuEntry& entry, const Request& request, void* memory);
 
 // The q or the out of the report's probes.
 Tensor probe_tensor(const Tensor& like, void* data);

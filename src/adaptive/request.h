@@ -1,8 +1,10 @@
-// One batch entry, checked, as a back end receives it.
+// One batch entry, or a chunk of its queries, as a back end receives it.
 #pragma once
 
 #include "adaptive/choice.h"
+#include "adaptive/cutter.h"
 #include "adaptive/geometry.h"
+#include "adaptive/route/levels.h"
 #include "skiptile/attention.h"
 
 namespace skiptile::adaptive {
@@ -12,14 +14,22 @@ struct Task : attention::Inputs {
   Heads out;
   attention::Lengths lengths;  // of the whole batch
   int batch = 0;
-  IndexView mask;      // [keys]
-  int least_keys = 0;  // with fewer real ones, it runs exactly
+  bool causal = false;
+  bool is_first_chunk = true;
+  int later_queries = 0;  // in other chunks, whose keys this one does not see
+  IndexView mask;         // [keys]
+  int least_keys = 0;     // with fewer real ones, it runs exactly
   float tolerance = 0;
   float density = 0;                  // if there is no tolerance
   float* reported_density = nullptr;  // both or neither
   float* reported_error = nullptr;
 
   SKIPTILE_HD Pieces tiles() const { return tiles_of(shape.queries); }
+  SKIPTILE_HD int length() const { return greater(lengths(batch) - later_queries, 0); }
+  // How many queries of a head see a real key.
+  SKIPTILE_HD int queries_seeing(int key, int length) const {
+    return causal ? lesser(length - key, shape.queries) : shape.queries;
+  }
 };
 
 // Its tensors hold this entry alone.
@@ -32,35 +42,21 @@ struct Request {
   attention::DenseOptions dense;  // for exact attention
   Workspace workspace;
   std::optional<Choice> choice;
-};
 
-// Cuts arrays from a workspace, or with none only counts their bytes.
-class Cutter {
- public:
-  explicit Cutter(void* memory) : memory_(static_cast<char*>(memory)) {}
-
-  template <class T>
-  void operator()(T*& array, int64_t count) {
-    const size_t at = bytes_;
-    bytes_ += round_up(count * sizeof(T), kAlignment);
-    if (memory_ == nullptr) return;
-    const size_t skipped = -reinterpret_cast<uintptr_t>(memory_) % kAlignment;
-    array = reinterpret_cast<T*>(memory_ + skipped + at);
+  // With a length that the back end has worked out.
+  attention::DenseOptions dense_with(const int* length) const {
+    attention::DenseOptions options = dense;
+    if (options.key_lengths)
+      options.key_lengths = Tensor::strided(length, DType::kInt32, {1}, {1}, q.device);
+    return options;
   }
-  size_t bytes() const { return bytes_ + kAlignment; }
-
- private:
-  static constexpr size_t kAlignment = 256;
-
-  char* memory_;
-  size_t bytes_ = 0;
 };
 
-// The bytes are for one entry's q and k.
-size_t cpu_workspace_bytes(const Shape& shape, const Tensor& q, const Tensor& k);
-void attend_on_cpu(const Context& context, const Request& request);
+// These need only the shapes and the budget.
+size_t cpu_workspace_bytes(const Request& request);
+size_t gpu_workspace_bytes(const Request& request);
 
-size_t gpu_workspace_bytes(const Shape& shape, const Tensor& q, const Tensor& k, bool probes);
+void attend_on_cpu(const Context& context, const Request& request, Totals& totals);
 void attend_on_gpu(const Context& context, const Request& request);
 void report_exact_on_gpu(const Context& context, const Report& report);
 

@@ -1,4 +1,4 @@
-// A GPU's steps, in their order. Each launches kernels that do nothing once real_count is 0.
+// A GPU's steps, in their order. Each launches kernels that do nothing once key_count() is 0.
 #pragma once
 
 #include "adaptive/gpu_entry.h"
@@ -16,15 +16,30 @@ void find_features(const Context& context, const GpuEntry& entry);
 void sort_into_groups(const Context& context, const GpuEntry& entry);
 void place_and_summarise(const Context& context, const GpuEntry& entry);
 
+// sample/, in place of the steps so far and rank_blocks()
+void rank_by_samples(const Context& context, const GpuEntry& entry);
+
 // route/
 void rank_blocks(const Context& context, const GpuEntry& entry);
 void find_levels(const Context& context, const GpuEntry& entry);
 void find_density_for_tolerance(const Context& context, const GpuEntry& entry);
+// Leaves the errors at the threshold in the first level of `error_parts`, from the report's probes.
+void probe_threshold(const Context& context, const GpuEntry& entry);
 void list_blocks(const Context& context, const GpuEntry& entry);
 
 // attend/
-void measure_error(const Context& context, const GpuEntry& entry, const Request& request,
+void add_to_report(const Context& context, const GpuEntry& entry, const Request& request,
                    Workspace workspace);
+
+__device__ __forceinline__ uint4 read_strided_chunk(const uint16_t* row, int64_t stride,
+                                                    int chunk) {
+  uint4 words{};
+#pragma unroll 1
+  for (int at = 8 * chunk; at < 8 * chunk + 8; at += 2) {
+    words = {words.y, words.z, words.w, row[at * stride] | uint32_t{row[(at + 1) * stride]} << 16};
+  }
+  return words;
+}
 
 // The rows of a side, in their original order and without hidden keys.
 class Side {
@@ -40,7 +55,7 @@ class Side {
     return is_values() ? entry_.shape.value_dim : entry_.shape.head_dim;
   }
   __device__ int count() const {
-    const int keys = entry_.real_count();
+    const int keys = entry_.key_count();
     return keys != 0 && is_queries() ? entry_.shape.queries : keys;
   }
   __device__ int token(int row) const {
@@ -60,13 +75,7 @@ class Side {
       });
     }
     body([&](int token, int chunk) {
-      uint4 words{};
-#pragma unroll 1
-      for (int at = 8 * chunk; at < 8 * chunk + 8; at += 2) {
-        const uint16_t* pair = data + token * stride + at * tensor.channel_stride;
-        words = {words.y, words.z, words.w, pair[0] | uint32_t{pair[tensor.channel_stride]} << 16};
-      }
-      return words;
+      return read_strided_chunk(data + token * stride, tensor.channel_stride, chunk);
     });
   }
 
@@ -86,6 +95,24 @@ __device__ __forceinline__ T sum_lanes(T value) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
+}
+
+// kCount lanes, kApart from one another, add up their values. Lane i of them gets the sum of value
+// i.
+template <int kApart, int kCount, class T>
+__device__ __forceinline__ T sum_and_deal(T (&values)[kCount]) {
+#pragma unroll
+  for (int kept = kCount / 2; kept > 0; kept /= 2) {
+    const bool upper = (threadIdx.x & kApart * kept) != 0;
+#pragma unroll
+    for (int at = 0; at < kept; ++at) {
+      const T low = values[at];
+      const T high = values[at + kept];
+      values[at] =
+          (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kApart * kept);
+    }
+  }
+  return values[0];
 }
 
 // A whole warp adds up every `stride`-th of some parts, always in the same order.

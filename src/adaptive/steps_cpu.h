@@ -19,6 +19,9 @@ void find_features(const Entry& entry);
 void sort_into_groups(const Entry& entry);
 void place_and_summarise(const Entry& entry);
 
+// sample/, in place of the steps so far and rank_blocks()
+void rank_by_samples(const Entry& entry);
+
 // route/
 void rank_blocks(const Entry& entry);
 
@@ -31,7 +34,7 @@ double density_for_tolerance(const Entry& entry);
 
 // attend/
 void attend_tiles(const Entry& entry, Rank threshold);
-float measure_error(const Entry& entry);
+ErrorSums measure_error(const Entry& entry);
 
 inline void read_row(const Entry& entry, const Heads& tensor, int token, int head, int channels,
                      float* row) {

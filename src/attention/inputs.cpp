@@ -4,15 +4,12 @@
 #include <cmath>
 
 namespace skiptile::attention {
-namespace {
 
 void check_head_dim(const Checker& check, Argument tensor) {
   const int64_t head_dim = tensor.tensor->size(-1);
   check.require(head_dim > 0 && head_dim % 8 == 0 && head_dim <= kMaxHeadDim, tensor.name,
                 " has a head_dim of ", head_dim, ", but needs a multiple of 8 up to ", kMaxHeadDim);
 }
-
-}  // namespace
 
 void check_queries(const Checker& check, const Tensor& q) {
   check.tensor({"q", q}, 4);

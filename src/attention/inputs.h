@@ -79,6 +79,8 @@ void check_keys(const Checker& check, const Tensor& q, Argument k, Argument v, i
 // Checks q, and that k has its batch size and head_dim.
 void check_batched(const Checker& check, const Tensor& q, const Tensor& k);
 
+void check_head_dim(const Checker& check, Argument tensor);
+
 // Checks q alone, for the functions that size a workspace from it.
 void check_queries(const Checker& check, const Tensor& q);
 

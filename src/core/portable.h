@@ -60,6 +60,10 @@ SKIPTILE_HD int count_bits(uint32_t bits) {
 #endif
 }
 
+SKIPTILE_HD int count_wide_bits(uint64_t bits) {
+  return count_bits(static_cast<uint32_t>(bits)) + count_bits(static_cast<uint32_t>(bits >> 32));
+}
+
 SKIPTILE_HD float max_keeping_nan(float a, float b) {
 #ifdef __CUDA_ARCH__
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

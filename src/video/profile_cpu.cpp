@@ -8,7 +8,7 @@ namespace {
 
 using attention::Interval;
 using attention::Ints;
-using attention::kBlockKeys;
+using attention::kCpuBlockKeys;
 using attention::QueryBlock;
 
 // One block of samples over one split of the keys, in all three ways.
@@ -55,8 +55,8 @@ class SampleBlock {
   void attend(Interval tokens, bool is_video) {
     const int kv_head = params_.shape.kv_head(flat_head_ % params_.shape.heads);
     const attention::BandMask& mask = params_.mask;
-    for (int first = tokens.begin; first < tokens.end; first += kBlockKeys) {
-      keys_.load(params_, params_.k, params_.v, kv_head, lesser(kBlockKeys, tokens.end - first),
+    for (int first = tokens.begin; first < tokens.end; first += kCpuBlockKeys) {
+      keys_.load(params_, params_.k, params_.v, kv_head, lesser(kCpuBlockKeys, tokens.end - first),
                  [&](int row) {
                    return Paging::Slot{batch_, first + row};
                  });

@@ -46,7 +46,9 @@ def errors_of(out, q, k, v, **options):
     return ((out.double().flatten(1) - exact).norm(dim=1) / exact.norm(dim=1)).tolist()
 
 
-def with_choice(q, k, v, density, *, key_lengths=None, mask=None, scale=None, tile=128):
+def with_choice(
+    q, k, v, density, *, key_lengths=None, mask=None, scale=None, causal=False, tile=128
+):
     """The output, the reported densities, and the orders and blocks that the reference takes."""
     (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
     out = q.new_empty(batch, queries, heads, value_dim)
@@ -58,6 +60,6 @@ def with_choice(q, k, v, density, *, key_lengths=None, mask=None, scale=None, ti
     )
     choice = [part.to(q.device) for part in choice]
     _native.function("adaptive_attention_showing_choice")(
-        q, k, v, key_lengths, mask, out, densities, errors, None, density, scale, *choice
+        q, k, v, key_lengths, mask, out, densities, errors, None, density, scale, causal, *choice
     )
     return out, densities, [part.cpu().numpy() for part in choice]

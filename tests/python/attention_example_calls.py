@@ -74,6 +74,19 @@ def attention_example(name, function, make, **options):
     return Example(name, f"attention.{function}", make, call, expect, attends=True)
 
 
+def make_large_pages(size, dtype):
+    return {
+        **make_qkv((size, 2), (size * WIDTH, 64), dtype),
+        "page_table": np.random.permutation(size * WIDTH).astype(np.int32).reshape(size, WIDTH),
+        "lengths": integers(size, np.int32, 2, 161),
+    }
+
+
+def decode_short_sequences(q, k, v, **others):
+    """The pages hold more than `keys`, so every kernel runs, but no sequence needs a sketch."""
+    return adaptive.decode(q, adaptive.PagedCache(k, v, adaptive.new_sketch(k)), keys=160, **others)
+
+
 ATTENTION_EXAMPLES = [
     attention_example("dense", "dense", make_lengths, causal=True),
     attention_example("dense_options", "dense", make_options, window=(40, None), softcap=3.0),
@@ -96,6 +109,14 @@ ATTENTION_EXAMPLES = [
         make_lengths,
         adaptive.attention,
         lambda **arrays: reference.attention.dense(**arrays).out.view(Inexact),
+        attends=True,
+    ),
+    Example(
+        "adaptive_decode",
+        "adaptive.decode",
+        make_large_pages,
+        decode_short_sequences,
+        lambda q, k, v, **tables: reference.attention.paged(q, k, v, **tables).out.view(Inexact),
         attends=True,
     ),
 ]

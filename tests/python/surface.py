@@ -12,7 +12,10 @@ from skiptile import cli
 
 MODULES = [
     "skiptile",
-    *(f"skiptile.{name}" for name in ("attention", "rope", "sparse24", "topk", "video")),
+    *(
+        f"skiptile.{name}"
+        for name in ("adaptive", "attention", "rope", "sparse24", "topk", "video")
+    ),
     *(f"skiptile.reference.{name}" for name in ("attention", "rope", "sparse24", "topk", "video")),
     *(f"skiptile.integrations.{name}" for name in ("diffusers", "distributed", "transformers")),
     "skiptile.cli",

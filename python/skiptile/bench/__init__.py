@@ -10,9 +10,11 @@ from .._tools.errors import UsageError
 from ..demo.inputs import Inputs
 from . import (
     adaptive,
+    adaptive_causal,
     attention,
     attention_options,
     attention_shapes,
+    language_model,
     rope,
     rope_norm,
     sparse24,
@@ -34,6 +36,7 @@ _FAMILIES = (
     attention_shapes,
     attention_options,
     adaptive,
+    adaptive_causal,
     video,
     video_attention,
     topk,
@@ -41,6 +44,7 @@ _FAMILIES = (
     sparse24,
     sparse24_linear,
     video_model,
+    language_model,
 )
 
 

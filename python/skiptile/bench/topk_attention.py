@@ -1,8 +1,7 @@
 """Benchmark cases for top-k block attention: prefill, its steps, and paged decode."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +12,10 @@ from ..demo.inputs import Inputs
 from ..demo.topk_attention import within_limits
 from . import attention_baselines as baselines
 from . import data
-from .case import Call, Case, Method, Workload
-from .rotation import in_rotation
+from .case import Case, Method, Workload
+from .history import History, steps_in_turn
 
 _CPU_MODEL = TopkModel("16 blocks", 16, 1, 128, NSA.config)
-_PAGE_SIZE = 64
 _MAX_TOPK = 512
 
 
@@ -93,24 +91,13 @@ def compress_keys(device: str, model: TopkModel, tokens: int) -> Workload:
     )
 
 
-class _History:
-    """One layer's keys and values, both in shuffled pages and as dense attention likes them."""
-
+class _History(History):
     def __init__(self, device: str, model: TopkModel, sequences: int, tokens: int) -> None:
+        super().__init__(device, sequences, tokens, (model.heads, model.kv_heads, model.head_dim))
         self.config = model.config
-        random = partial(data.random, device=device, dtype=data.attention_dtype(device))
-        pages, head = sequences * tokens // _PAGE_SIZE, (model.kv_heads, model.head_dim)
-        k, v = (random(pages, _PAGE_SIZE, *head) for _ in "kv")
-        self.cache = topk.PagedCache(k, v, random(pages, _PAGE_SIZE // self.config.stride, *head))
-        self.table = torch.randperm(pages, device=device).int().view(sequences, -1)
-        self.lengths = torch.full((sequences,), tokens, dtype=torch.int32, device=device)
-        self.starts = torch.zeros_like(self.lengths)
-        self.before_step = self.lengths - 1
+        compressed = torch.randn_like(self.k_pages[:, :: self.config.stride].contiguous())
+        self.cache = topk.PagedCache(self.k_pages, self.v_pages, compressed)
         self.update()
-        self.q = random(sequences, 1, model.heads, model.head_dim)
-        self.k, self.v = (
-            x[self.table].flatten(1, 2).transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)
-        )
 
     def update(self) -> None:
         topk.update_compressed_(self.cache, self.table, self.starts, self.lengths, self.config)
@@ -121,40 +108,12 @@ class _History:
         out: Tensor = topk.decode(self.q, self.cache, self.table, self.lengths, self.config)
         return out
 
-    def dense_forms(self) -> dict[str, Call]:
-        """In the folded ones a group's heads stand in for queries, so each key is read once."""
-        sequences, _, kv_heads, head_dim = self.k.shape
-        folded = self.q.view(sequences, kv_heads, -1, head_dim).transpose(1, 2)
-        forms: dict[str, Call] = {}
-        for form, q in (("enable_gqa", self.q), ("folded heads", folded)):
-            rivals = baselines.fastest_dense(q, self.k, self.v)
-            if q.is_cuda:
-                flash = "FlashAttention-2"
-                rivals[flash] = partial(baselines.sdpa, flash, q, self.k, self.v)
-            forms |= {f"{name} dense, {form}": call for name, call in rivals.items()}
-        return forms | baselines.own_dense(folded, self.k, self.v)
-
 
 def decode(device: str, model: TopkModel, sequences: int, tokens: int, caches: int) -> Workload:
-    """Like a model's layers, `caches` caches take turns, so that none is read from L2."""
     histories = [_History(device, model, sequences, tokens) for _ in range(caches)]
-    forms = [history.dense_forms() for history in histories]
-
-    def dense(name: str, calls: Mapping[str, Any]) -> Tensor:
-        # Folded heads stay [batch, kv_heads, group, head_dim], because merging them is a copy.
-        out: Tensor = calls[name]().transpose(1, 2)
-        return out
-
     config, (k, _, compressed) = model.config, histories[0].cache
     chosen_bytes = 2 * k.nbytes * min(config.topk * config.block, tokens) // tokens
-    return Workload(
-        shape=f"{data.shape_text(*histories[0].k.shape)}, {model.heads} heads",
-        output="allocated",
-        run=in_rotation(device, _History.decode, histories),
-        baselines={name: in_rotation(device, partial(dense, name), forms) for name in forms[0]},
-        bytes_moved=compressed.nbytes + chosen_bytes,
-        calls=caches,
-    )
+    return steps_in_turn(device, _History.decode, histories, compressed.nbytes + chosen_bytes)
 
 
 def update_compressed(device: str, model: TopkModel, tokens: int) -> Workload:

@@ -1,4 +1,4 @@
-// Attends with one softmax to the chosen blocks and to the summaries of the rest.
+// Attends with one softmax to the chosen blocks and to any summaries of the rest.
 #include "adaptive/steps_cpu.h"
 #include "attention/forward/cpu_blocks.h"
 #include "core/paging.h"
@@ -36,6 +36,11 @@ template <class Block, class Keep>
     first += Block::kRows;
   }
 
+  cpu::Column<int, kJobRows / cpu::kLanes> last_keys;
+  for (int row = 0; row < kJobRows; ++row) {
+    last_keys.lanes[row] = job.rows[lesser(row, job.count - 1)] + entry.sight.shift;
+  }
+
   Keys keys;
   const auto attend_rows = [&](bool summaries, const auto& edit) {
     int rows[Keys::kCapacity];
@@ -45,16 +50,25 @@ template <class Block, class Keep>
                 count, [&](int at) {
                   return Paging::Slot{0, rows[at]};
                 });
-      for (Block& block : used) block.attend(keys, attention::AllSeen{}, false, edit);
+      for (int first = 0; Block & block : used) {
+        const auto sees = [&](int key, int part) {
+          return rows[key] <= last_keys[first / cpu::kLanes + part];
+        };
+        if (rows[count - 1] <= last_keys.lanes[first]) {
+          block.attend(keys, attention::AllSeen{}, false, edit);
+        } else if (rows[0] <= last_keys.lanes[first + Block::kRows - 1]) {
+          block.attend(keys, sees, !keys.values_are_finite(entry.shape.value_dim));
+        }
+        first += Block::kRows;
+      }
       count = 0;
     };
-    for (int block = 0; block < entry.blocks().count(); ++block) {
+    for (int block = 0; block < entry.sight.blocks_for(job.rows[job.count - 1]); ++block) {
       if (job.takes(block) == summaries) continue;
-      const int first_run = entry.summary_row(block * kBlockRuns);
-      const auto [begin, end] =
-          summaries ? Interval{first_run, first_run + kBlockRuns} : entry.blocks()[block];
-      for (int row = begin; row < end; ++row) {
-        rows[count++] = row;
+      const int first = summaries ? entry.summary_row(block * kBlockRuns) : block * kBlockKeys;
+      for (uint64_t left = summaries ? Sight::lowest(kBlockRuns) : entry.sight.in_block(block);
+           left != 0; left &= left - 1) {
+        rows[count++] = first + __builtin_ctzll(left);
         if (count == Keys::kCapacity) flush();
       }
     }
@@ -62,8 +76,10 @@ template <class Block, class Keep>
   };
   attend_rows(false, attention::Unedited{});
   const float bias = std::log2(float{kRunKeys}) / entry.log2_scale;
-  attend_rows(true,
-              [bias](int /*key*/, int /*part*/, cpu::Floats logits) { return logits + bias; });
+  if (!entry.causal) {
+    attend_rows(true,
+                [bias](int /*key*/, int /*part*/, cpu::Floats logits) { return logits + bias; });
+  }
 
   for (int row = 0; row < job.count; ++row) {
     float sums[kMaxHeadDim];
@@ -95,14 +111,14 @@ void attend_tiles(const Entry& entry, Rank threshold) {
             .threshold = threshold};
     for (int row = begin; row < end; ++row) job.rows[job.count++] = row;
     attend(entry, isa, job, [&](int at, const float* result) {
-      const int token = entry.queries_of(head)[job.rows[at]].index;
+      const int token = entry.token_of(head, job.rows[at]);
       cpu::write_floats(result, entry.shape.value_dim, out.data, entry.dtype,
                         out.offset(0, token, head), out.channel_stride);
     });
   });
 }
 
-float measure_error(const Entry& entry) {
+ErrorSums measure_error(const Entry& entry) {
   const Shape& shape = entry.shape;
   const Pieces pieces{report_probes(shape.queries), kTileQueries};
   const Isa isa = active_isa();
@@ -116,8 +132,7 @@ float measure_error(const Entry& entry) {
       Probe& probe = entry.probes_of(head)[probes.begin + at] = {};
       if (!is_finite(exact, shape.value_dim)) return;
       float result[kMaxHeadDim];
-      read_row(entry, entry.out, entry.queries_of(head)[job.rows[at]].index, head, shape.value_dim,
-               result);
+      read_row(entry, entry.out, entry.token_of(head, job.rows[at]), head, shape.value_dim, result);
       for (int channel = 0; channel < shape.value_dim; ++channel) {
         const double wanted = exact[channel];
         probe.squared_norm += wanted * wanted;
@@ -131,7 +146,7 @@ float measure_error(const Entry& entry) {
       sums += ErrorSums::of(probe.squared_norm, probe.squared_errors[0]);
     }
   }
-  return static_cast<float>(sums.relative());
+  return sums;
 }
 
 }  // namespace SKIPTILE_ISA

@@ -18,7 +18,7 @@ __device__ int64_t own_probe() {
 __global__ void __launch_bounds__(kThreads) gather_probes(const __grid_constant__ GpuEntry entry) {
   const Shape& shape = entry.shape;
   const int64_t probe = own_probe();
-  if (entry.real_count() == 0 || probe >= probe_rows(shape)) return;
+  if (entry.key_count() == 0 || probe >= probe_rows(shape)) return;
   const int head = probe % shape.heads;
   const int token =
       entry.order[entry.first_token(head) + report_row(shape.queries, head, probe / shape.heads)];
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) gather_probes(const __grid_constant_
 
 __global__ void __launch_bounds__(kThreads) compare_probes(const __grid_constant__ GpuEntry entry) {
   __shared__ ErrorSums probes[kPartProbes];
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   const Shape& shape = entry.shape;
   const Heads& out = entry.out;
   const int64_t probe = own_probe();
@@ -56,23 +56,46 @@ __global__ void __launch_bounds__(kThreads) compare_probes(const __grid_constant
   if (threadIdx.x == 0) entry.error_parts[blockIdx.x] = part;
 }
 
-__global__ void report_error(const __grid_constant__ GpuEntry entry, int parts) {
-  if (entry.real_count() == 0) return;
-  const ErrorSums sums = add_parts(entry.error_parts, parts, 1);
-  if (threadIdx.x == 0) *entry.reported_error = sums.relative();
+__global__ void add_errors(const __grid_constant__ GpuEntry entry, int parts, int stride) {
+  if (entry.key_count() == 0) return;
+  const ErrorSums sums = add_parts(entry.error_parts, parts, stride);
+  if (threadIdx.x == 0) entry.decisions->totals.errors += sums;
 }
 
-}  // namespace
+__global__ void write_report(const __grid_constant__ GpuEntry entry) {
+  Decisions& decisions = *entry.decisions;
+  Totals& totals = decisions.totals;
+  totals.computed_pairs += decisions.threshold == 0 ? decisions.visible : decisions.spent;
+  totals.visible_pairs += decisions.visible;
+  *entry.reported_density = totals.density();
+  *entry.reported_error = totals.errors.relative();
+}
 
-void measure_error(const Context& context, const GpuEntry& entry, const Request& request,
-                   Workspace workspace) {
+void compare_with_exact(const Context& context, const GpuEntry& entry, const Request& request,
+                        Workspace workspace) {
   const unsigned parts = gpu::grid_size(ceil_div(probe_rows(entry.shape), kPartProbes));
   gpu::launch(context, gather_probes, {parts, kThreads}, entry);
   attention::dense_behind({&entry.decisions->threshold}, context,
                           probe_tensor(request.q, entry.probe_q), request.k, request.v,
-                          probe_tensor(request.out, entry.probe_out), workspace, request.dense);
+                          probe_tensor(request.out, entry.probe_out), workspace,
+                          request.dense_with(&entry.decisions->length));
   gpu::launch(context, compare_probes, {parts, kThreads}, entry);
-  gpu::launch(context, report_error, {1, kWarpSize}, entry, parts);
+  gpu::launch(context, add_errors, {1, kWarpSize}, entry, parts, 1);
+}
+
+}  // namespace
+
+void add_to_report(const Context& context, const GpuEntry& entry, const Request& request,
+                   Workspace workspace) {
+  if (entry.causal) {
+    // Exact attention cannot give each gathered query a reach of its own, but the probes can.
+    probe_threshold(context, entry);
+    gpu::launch(context, add_errors, {1, kWarpSize}, entry,
+                entry.shape.heads * (kProbes / kPartProbes), kLevels);
+  } else {
+    compare_with_exact(context, entry, request, workspace);
+  }
+  gpu::launch(context, write_report, {1, 1}, entry);
 }
 
 }  // namespace skiptile::adaptive

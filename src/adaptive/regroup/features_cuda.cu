@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kAxisThreads, 1)
   __shared__ alignas(16) Axes axes;
   __shared__ alignas(16) Axes directions;
   __shared__ float variances[kFeatures];
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   const Shape& shape = entry.shape;
   const int channels = shape.head_dim;
   const int index = blockIdx.x;

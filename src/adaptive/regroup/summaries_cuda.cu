@@ -75,11 +75,11 @@ template <DType kType, int kColumns>
 __global__ void __launch_bounds__(kThreads, 4) place_block(const __grid_constant__ GpuEntry entry) {
   auto& shared = gpu::shared_storage<Storage<kColumns>>();
   const Shape& shape = entry.shape;
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   const int kv_head = blockIdx.x / entry.most_blocks();
   const int block = blockIdx.x % entry.most_blocks();
   const int side = shape.heads + kv_head;
-  const int keys = clamped(entry.real_count() - block * kBlockKeys, 0, kBlockKeys);
+  const int keys = clamped(entry.key_count() - block * kBlockKeys, 0, kBlockKeys);
   if (threadIdx.x < kBlockKeys) {
     const int* order = entry.order + entry.first_token(side) + block * kBlockKeys;
     shared.tokens[threadIdx.x] = threadIdx.x < keys ? order[threadIdx.x] : -1;

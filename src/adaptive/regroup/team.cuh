@@ -139,17 +139,7 @@ class Team {
       return point;
     }
     // Eight lanes first share the pairs out, so that the other steps move one register each.
-#pragma unroll
-    for (int kept = Point::kPairs / 2; kept > 0; kept /= 2) {
-      const bool upper = (threadIdx.x & kept) != 0;
-#pragma unroll
-      for (int at = 0; at < kept; ++at) {
-        const __half2 low = point.pairs[at];
-        const __half2 high = point.pairs[at + kept];
-        point.pairs[at] = (upper ? high : low) + across(upper ? low : high, kept);
-      }
-    }
-    __half2 own = point.pairs[0];
+    __half2 own = sum_and_deal<1>(point.pairs);
     if (threads_ > 8) own += across(own, 8);
     if (threads_ > 16) own += across(own, 16);
     if (threads_ > kWarpSize) {

@@ -10,6 +10,17 @@ namespace {
 constexpr int kBinBits = 16;
 static_assert(kHistogramBins == 1 << kBinBits);
 
+int64_t pairs_in(const Sight& sight, Interval rows, int block) {
+  if (sight.reach(rows.begin, block) >= kBlockKeys) {
+    return int64_t{rows.size()} * count_wide_bits(sight.in_block(block));
+  }
+  int64_t pairs = 0;
+  for (int row = rows.end - 1; row >= rows.begin && sight.reach(row, block) > 0; --row) {
+    pairs += count_wide_bits(sight.seen_by(row, block));
+  }
+  return pairs;
+}
+
 // Adds the (query, key) pairs of each rank to bin_of(rank), unless that is negative.
 template <class BinOf>
 void count_pairs(const Entry& entry, const BinOf& bin_of) {
@@ -19,10 +30,9 @@ void count_pairs(const Entry& entry, const BinOf& bin_of) {
   for (int head = 0; head < entry.shape.heads; ++head) {
     for (int tile = 0; tile < tiles.count(); ++tile) {
       const Rank* ranks = entry.ranks_of(head, tile);
-      const int64_t queries = tiles[tile].size();
       for (int block = 0; block < blocks.count(); ++block) {
         const int bin = bin_of(ranks[block]);
-        if (bin >= 0) entry.histogram[bin] += queries * blocks[block].size();
+        if (bin >= 0) entry.histogram[bin] += pairs_in(entry.sight, tiles[tile], block);
       }
     }
   }
@@ -45,7 +55,7 @@ struct Spending {
   }
 
   double density_of(int64_t count) const {
-    return static_cast<double>(count) / entry.shape.heads / entry.shape.queries / entry.real_count;
+    return static_cast<double>(count) / entry.visible_pairs;
   }
   void take_up_to(double density, int floor) {
     while (lowest > floor && density_of(pairs + entry.histogram[lowest - 1]) <= density) {

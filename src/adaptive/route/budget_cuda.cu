@@ -30,28 +30,32 @@ __device__ __forceinline__ void for_ranks(const GpuEntry& entry, Body body) {
   }
 }
 
-// Counts (query, block) pairs by a digit, among the ranks that begin with the digits so far.
+// Counts (query, key) pairs by a digit, among the ranks that begin with the digits so far. Only a
+// block that is always taken can have keys later than a query.
 __global__ void __launch_bounds__(kThreads, 2)
     count_pairs(const __grid_constant__ GpuEntry entry, int digit) {
   __shared__ uint32_t whole_tiles[kMostBins];
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   const int bins = bins_of(digit);
   for (int bin = threadIdx.x; bin < bins; bin += kThreads) whole_tiles[bin] = 0;
   __syncthreads();
   auto* histogram = reinterpret_cast<unsigned long long*>(entry.decisions->histograms[digit]);
   const Rank digits = entry.decisions->digits;
   const Pieces tiles = entry.tiles();
+  const Sight sight = entry.decisions->sight;
   const Divisor tile_count(tiles.count());
-  for_ranks(entry, [&](int64_t list, int /*block*/, uint4 ranks) {
+  for_ranks(entry, [&](int64_t list, int block, uint4 ranks) {
     const int rows = tiles[tile_count.divide(static_cast<int>(list)).remainder].size();
 #pragma unroll
     for (const Rank rank : {ranks.x, ranks.y, ranks.z, ranks.w}) {
+      const int own_block = block++;
       const Rank bin = (rank ^ digits) >> shift_of(digit);
-      if (rank == 0 || bin >= bins) continue;
+      if (rank == 0 || rank == kAlwaysTaken || bin >= bins) continue;
+      const int keys = sight.shown == nullptr ? kBlockKeys : __popcll(sight.shown[own_block]);
       if (rows == tiles.size) {
-        atomicAdd(whole_tiles + bin, 1);
+        atomicAdd(whole_tiles + bin, keys);
       } else {
-        atomicAdd(histogram + bin, rows);
+        atomicAdd(histogram + bin, 1ULL * rows * keys);
       }
     }
   });
@@ -81,23 +85,20 @@ class Spending {
   __device__ Spending(const GpuEntry& entry, int digit)
       : sums_(entry.decisions->histograms[digit]),
         spent_(entry.decisions->spent),
-        // No score shares a bin with the blocks that are always taken.
-        top_(digit == 0 ? kMostBins - 1 : bins_of(digit)),
-        keys_(entry.real_count()),
-        rows_(1.0 * entry.shape.heads * entry.shape.queries) {}
+        visible_(entry.decisions->visible),
+        // The highest bin has only what is always taken, and has been spent on.
+        top_(digit == 0 ? kMostBins - 1 : bins_of(digit)) {}
 
   __device__ int64_t spent_from(int bin) const { return spent_ + sums_[bin]; }
-  // Every query has the last block, which may be short.
-  __device__ double density_from(int bin) const {
-    return (spent_from(bin) / rows_ * kBlockKeys - (round_up(keys_, kBlockKeys) - keys_)) / keys_;
-  }
+  __device__ double density_from(int bin) const { return spent_from(bin) / visible_; }
   // At least 1. A whole warp searches.
   __device__ int lowest_bin_for(double density) const {
     int lowest = top_;
     for (int step = kMostBins / kWarpSize; step > 0;
          step = step == 1 ? 0 : ceil_div(step, kWarpSize)) {
       const int bin = lowest - step * (lane_index() + 1);
-      lowest -= step * __popc(__ballot_sync(kAllLanes, bin > 0 && density_from(bin) <= density));
+      lowest -=
+          step * __popc(__ballot_sync(kAllLanes, bin > 0 && spent_from(bin) <= density * visible_));
     }
     return lowest;
   }
@@ -105,13 +106,12 @@ class Spending {
  private:
   const int64_t* sums_;
   int64_t spent_;
+  double visible_;
   int top_;
-  int keys_;
-  double rows_;
 };
 
 __global__ void __launch_bounds__(kThreads) set_levels(const __grid_constant__ GpuEntry entry) {
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   accumulate(entry.decisions->histograms[0]);
   const int level = threadIdx.x / kWarpSize;
   if (level >= kLevels) return;
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kThreads) set_levels(const __grid_constant__ G
 
 __global__ void __launch_bounds__(kThreads)
     choose_digit(const __grid_constant__ GpuEntry entry, int digit) {
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   Decisions& decisions = *entry.decisions;
   if (digit > 0 || entry.tolerance == 0) accumulate(decisions.histograms[digit]);
   if (threadIdx.x >= kWarpSize) return;
@@ -134,9 +134,7 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x != 0) return;
   decisions.digits += (bin - 1) << shift_of(digit);
   decisions.spent = spending.spent_from(bin);
-  if (digit + 1 < kDigits) return;
-  decisions.threshold = decisions.digits + 1;
-  if (entry.reported_density != nullptr) *entry.reported_density = spending.density_from(bin);
+  if (digit + 1 == kDigits) decisions.threshold = decisions.digits + 1;
 }
 
 __global__ void __launch_bounds__(kThreads, 2) write_lists(const __grid_constant__ GpuEntry entry) {

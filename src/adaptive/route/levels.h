@@ -42,6 +42,17 @@ struct ErrorSums {
   }
 };
 
+// What the chunks of a batch entry add up to, for the report.
+struct Totals {
+  double computed_pairs;
+  double visible_pairs;
+  ErrorSums errors;
+
+  SKIPTILE_HD float density() const {
+    return static_cast<float>(visible_pairs == 0 ? 1 : computed_pairs / visible_pairs);
+  }
+};
+
 // About the relative error of rounding the output. No sparse call meets a tolerance below it.
 SKIPTILE_HD double rounding_of(DType dtype) {
   return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-20;

@@ -58,11 +58,12 @@ void rank_tile(const Entry& entry, int head, int tile) {
   const Interval rows = entry.tiles()[tile];
   const Pieces members{rows.size(), entry.tiles().size / kTileSamples};
   for (int first = 0; first < members.count(); first += cpu::kLanes) {
-    Samples samples(entry, head);
+    Samples samples(entry, entry.shape.kv_head(head));
     Floats queries{};
     for (int lane = 0; lane < cpu::kLanes; ++lane) {
       const auto [begin, end] = members[first + lane];
-      queries[lane] = static_cast<float>(samples.set(lane, {rows.begin + begin, rows.begin + end}));
+      queries[lane] =
+          static_cast<float>(samples.set(lane, head, {rows.begin + begin, rows.begin + end}));
     }
     add_squared_shares(entry, samples, queries, std::span(ranks, blocks.count()));
   }

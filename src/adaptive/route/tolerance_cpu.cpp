@@ -22,27 +22,30 @@ class ProbeLanes {
         channels_(entry.shape.value_dim),
         head_(head),
         results_(entry.probes_of(head) + first),
-        probes_(entry, head) {
+        probes_(entry, entry.shape.kv_head(head)) {
     for (int lane = 0; lane < cpu::kLanes; ++lane) {
-      const int row = probe_row(entry.shape.queries, head, first + lane);
-      finite_[lane] = probes_.set(lane, {row, row + 1}) != 0;
+      const int row = rows_[lane] = probe_row(entry.shape.queries, head, first + lane);
+      finite_[lane] = probes_.set(lane, head, {row, row + 1}) != 0;
       ranks_[lane] = entry.ranks_of(head, row / entry.tiles().size);
     }
   }
 
+  int block_count() const { return entry_.sight.blocks_for(rows_[cpu::kLanes - 1]); }
+
   void add(int block) {
     const Interval keys = entry_.blocks()[block];
     const int first_run = entry_.summary_row(block * kBlockRuns);
-    const Interval runs{first_run, first_run + (keys.size() == kBlockKeys ? kBlockRuns : 0)};
+    const bool has_summaries = !entry_.causal && keys.size() == kBlockKeys;
+    const Interval runs{first_run, first_run + (has_summaries ? kBlockRuns : 0)};
     Column weights[kBlockKeys];
     Column run_weights[Probes::kAcross];
-    probes_.multiply(keys, weights);
+    probes_.multiply_seen(block, rows_, weights);
     probes_.multiply(runs, run_weights);
     follow_largest(weights, keys.size(), run_weights, runs.size());
     Column exact[kMaxHeadDim + 1];
     Column summarised[kMaxHeadDim + 1];
-    attend(keys, 1, weights, exact);
-    attend(runs, kRunKeys, run_weights, summarised);
+    attend(keys, entry_.sight.in_block(block), 1, weights, exact);
+    attend(runs, ~0ULL, kRunKeys, run_weights, summarised);
     for (int at = 0; at <= channels_; ++at) exact_[at].set(0, exact_[at][0] + exact[at][0]);
     for (int lane = 0; lane < cpu::kLanes; ++lane) {
       const Rank rank = ranks_[lane][block];
@@ -102,7 +105,8 @@ class ProbeLanes {
   }
 
   // Gives the weighted sums of some placed values, and then the sum of the weights.
-  void attend(Interval rows, float keys_each, Column* products, Column* sums) const {
+  void attend(Interval rows, uint64_t real_rows, float keys_each, Column* products,
+              Column* sums) const {
     Floats total{};
     for (int row = 0; row < rows.size(); ++row) {
       products[row].set(0, probes_.weight(products[row][0], origin_) * keys_each);
@@ -111,9 +115,11 @@ class ProbeLanes {
     sums[channels_].set(0, total);
     const Heads values = entry_.placed_values();
     alignas(64) float scalars[kBlockKeys * kMaxHeadDim];
-    cpu::read_floats(values.data, entry_.dtype,
-                     values.offset(0, rows.begin, entry_.shape.kv_head(head_)), 1,
-                     int64_t{rows.size()} * channels_, scalars);
+    for (int row = 0; row < rows.size(); ++row) {
+      float* to = scalars + int64_t{row} * channels_;
+      read_row(entry_, values, rows.begin + row, entry_.shape.kv_head(head_), channels_, to);
+      if ((real_rows >> row & 1) == 0) std::fill_n(to, channels_, 0.0F);
+    }
     for (int first = 0; first < channels_; first += Probes::kAcross) {
       cpu::multiply_lanes<Probes::kAcross>(
           scalars + first, 1, channels_, products, rows.size(),
@@ -128,6 +134,7 @@ class ProbeLanes {
   Probe* results_;
   Probes probes_;
   const Rank* ranks_[cpu::kLanes];
+  int rows_[cpu::kLanes];
   bool finite_[cpu::kLanes];
   Floats origin_ = cpu::broadcast<Floats>(-FLT_MAX);
   Column exact_[kMaxHeadDim + 1] = {};
@@ -146,7 +153,7 @@ double density_for_tolerance(const Entry& entry) {
   for_pairs(entry.shape.heads, kProbes / cpu::kLanes,
             int64_t{entry.real_count} * entry.shape.head_dim * 16, [&](int head, int piece) {
               ProbeLanes lanes(entry, levels, head, piece * cpu::kLanes);
-              for (int block = 0; block < entry.blocks().count(); ++block) lanes.add(block);
+              for (int block = 0; block < lanes.block_count(); ++block) lanes.add(block);
               lanes.store();
             });
   ErrorSums sums[kLevels] = {};

@@ -2,6 +2,7 @@
 // all levels would be too many for whole values, so each 16 probes fold the channels to
 // kSketchChannels with signs of their own. That keeps squared norms, on average.
 #include "adaptive/steps.cuh"
+#include "attention/lists/list_rules.cuh"
 
 namespace skiptile::adaptive {
 namespace {
@@ -23,8 +24,9 @@ struct Storage {
   gpu::SwizzledTile<kBlockKeys, kColumns> k;
   gpu::SwizzledTile<kBlockKeys, kColumns> v;
   int tokens[kRows];
-  int tiles[kRows];
+  int rows[kRows];
   Rank thresholds[kLevels];
+  Sight sight;
 };
 
 // A bit for each eight channels. Between them a head's warps have the rows of a Hadamard matrix, so
@@ -80,8 +82,9 @@ class ProbeStack {
  public:
   // `levels` are those at which the thread's two rows skip the block.
   __device__ __forceinline__ void add(const float (&logits)[kLogits],
-                                      const uint32_t (&values)[kKeyGroups][2], float log2_scale,
-                                      ProbeSums* const (&sums)[2], const int* levels) {
+                                      const uint32_t (&values)[kKeyGroups][2],
+                                      const GpuEntry& entry, ProbeSums* const (&sums)[2],
+                                      const int* levels) {
     // A summary's logit is the mean of its run's, and its value the mean of theirs.
     float weights[kLogits + 4] = {};
     float* run_weights = weights + kLogits;  // by half, then run
@@ -91,8 +94,10 @@ class ProbeStack {
       run_weights[2 * half_of(value) + value / 16] += logits[value] / kRunKeys;
     }
 #pragma unroll
-    for (int at = 0; at < 4; ++at) run_weights[at] = sum_lanes<1, 4>(run_weights[at]);
-    if (softmax_.weigh(weights, log2_scale)) rescale(sums);
+    for (int at = 0; at < 4; ++at) {
+      run_weights[at] = entry.causal ? -kInfinity : sum_lanes<1, 4>(run_weights[at]);
+    }
+    if (softmax_.weigh(weights, entry.log2_scale)) rescale(sums);
 
     float exact[4] = {};
     float summarised[4] = {};
@@ -141,7 +146,7 @@ class ProbeStack {
   }
 
   __device__ __forceinline__ void store(int half, ProbeSums& sums) const {
-    const float origin = softmax_.row_sum(half).origin;
+    const float origin = softmax_.origin(half);
     *reinterpret_cast<float2*>(sums.values[kLevels] + first_column()) = {values_[2 * half],
                                                                          values_[2 * half + 1]};
     if (first_column() != 0) return;
@@ -177,29 +182,37 @@ class ProbeStack {
 
 // A block takes some probes of a head, and a split of its keys.
 template <DType kType, int kColumns>
-__global__ void __launch_bounds__(kThreads, 2) run_probes(const __grid_constant__ GpuEntry entry) {
+__global__ void __launch_bounds__(kThreads, 2)
+    run_probes(const __grid_constant__ GpuEntry entry, bool reports) {
   using Shared = Storage<kColumns>;
   constexpr int kStacks = Shared::kStacks;
   constexpr int kGroups = kProbes / Shared::kRows;
   auto& shared = gpu::shared_storage<Shared>();
   const Shape& shape = entry.shape;
-  const int keys = entry.real_count();
+  const int keys = entry.key_count();
   if (keys == 0) return;
   const int splits = entry.probe_splits();
-  const int group = blockIdx.x % kGroups;
-  const int split = blockIdx.x / kGroups % splits;
-  const int head = blockIdx.x / kGroups / splits;
+  const int split = blockIdx.x % splits;
+  const int head = blockIdx.x / splits % shape.heads;
+  const int group = kGroups - 1 - blockIdx.x / splits / shape.heads;
   if (threadIdx.x < Shared::kRows) {
-    // The probes that share signs spread over all queries.
-    const int probe =
-        threadIdx.x % 16 * (kProbes / 16) + group * kWarps * kStacks + threadIdx.x / 16;
-    const int row = probe_row(shape.queries, head, probe);
-    shared.tokens[threadIdx.x] = entry.order[entry.first_token(head) + row];
-    shared.tiles[threadIdx.x] = row / entry.tiles().size;
+    // The probes that share signs spread over all queries, or over all that see as many keys.
+    const int stack = threadIdx.x / 16;
+    constexpr int kGroupStacks = kWarps * kStacks;
+    const int probe = entry.causal
+                          ? group * Shared::kRows + threadIdx.x % 16 * kGroupStacks + stack
+                          : threadIdx.x % 16 * (kProbes / 16) + group * kGroupStacks + stack;
+    const int row = shared.rows[threadIdx.x] =
+        reports ? report_row(shape.queries, head, probe * report_probes(shape.queries) / kProbes)
+                : probe_row(shape.queries, head, probe);
+    shared.tokens[threadIdx.x] = entry.token_of(head, row);
   }
   if (threadIdx.x < kLevels) {
-    shared.thresholds[threadIdx.x] = entry.decisions->levels[threadIdx.x].threshold;
+    const Decisions& decisions = *entry.decisions;
+    shared.thresholds[threadIdx.x] =
+        reports ? decisions.threshold : decisions.levels[threadIdx.x].threshold;
   }
+  if (threadIdx.x == 0) shared.sight = entry.decisions->sight;
   __syncthreads();
   attention::load_tile<kThreads, 2>(shared.q, {entry.q, 0, head, shape.head_dim, entry.negate_q},
                                     threadIdx.x, [&](int row) { return shared.tokens[row]; });
@@ -212,16 +225,20 @@ __global__ void __launch_bounds__(kThreads, 2) run_probes(const __grid_constant_
 #pragma unroll
   for (int at = 0; at < 2 * kStacks; ++at) ProbeStack<kType>::clear(*sums_of(at / 2, at % 2));
   // The four lanes that share rows look up one each.
-  const Rank* ranks = entry.ranks_of(
-      head, shared.tiles[first_row + lane_index() % (2 * kStacks) * 8 + lane_index() / 4]);
+  const int own_row = first_row + lane_index() % (2 * kStacks) * 8 + lane_index() / 4;
+  const Rank* ranks = entry.ranks_of(head, shared.rows[own_row] / entry.tiles().size);
   const uint32_t signs = signs_of(head, group * kWarps + threadIdx.x / kWarpSize);
 
-  const Interval blocks = stratum_of(ceil_div(keys, kBlockKeys), splits, split);
+  const Sight& sight = shared.sight;
+  const Interval blocks =
+      stratum_of(sight.blocks_for(shared.rows[Shared::kRows - 1]), splits, split);
   const auto load = [&](auto& tile, const Heads& placed, int channels, int block) {
-    attention::load_tile<kThreads, 2>(tile, {placed, 0, shape.kv_head(head), channels}, threadIdx.x,
-                                      [&](int row) { return block * kBlockKeys + row; });
+    const uint64_t real_rows = sight.in_block(block);
+    attention::load_tile<kThreads, 2>(
+        tile, {placed, 0, shape.kv_head(head), channels}, threadIdx.x,
+        [&](int row) { return (real_rows >> row & 1) != 0 ? block * kBlockKeys + row : -1; });
   };
-  load(shared.k, entry.placed_keys(), shape.head_dim, blocks.begin);
+  if (blocks.size() > 0) load(shared.k, entry.placed_keys(), shape.head_dim, blocks.begin);
   attention::WarpAttention<kType, kColumns, kStacks, kBlockKeys> warp;
 #pragma unroll 1
   for (int block = blocks.begin; block < blocks.end; ++block) {
@@ -232,29 +249,35 @@ __global__ void __launch_bounds__(kThreads, 2) run_probes(const __grid_constant_
     int own_levels = 0;
 #pragma unroll
     for (const Rank threshold : shared.thresholds) own_levels += rank < threshold ? 1 : 0;
+    if (sight.reach(shared.rows[own_row], block) <= 0) own_levels = 0;
     attention::await_tile();
     if (block + 1 < blocks.end) load(shared.k, entry.placed_keys(), shape.head_dim, block + 1);
     uint32_t values[kStacks][kKeyGroups][2];
     fold_values<kType>(shared.v, signs, values);
-    const int end = keys - block * kBlockKeys - first_column();
+    const bool hides = sight.seen_by(shared.rows[0], block) != ~0ULL;
 #pragma unroll
     for (int stack = 0; stack < kStacks; ++stack) {
-      if (keys < (block + 1) * kBlockKeys) attention::hide_from(warp.logits[stack], {end, end});
+#pragma unroll
+      for (int half = 0; half < 2 && hides; ++half) {
+        const int row = shared.rows[first_row + 16 * stack + attention::row_of_half(half)];
+        attention::hide_unseen(warp.logits[stack], 0, half, sight.seen_by(row, block));
+      }
       const int levels[] = {__shfl_sync(kAllLanes, own_levels, 2 * stack, 4),
                             __shfl_sync(kAllLanes, own_levels, 2 * stack + 1, 4)};
-      stacks[stack].add(warp.logits[stack], values[stack], entry.log2_scale,
+      stacks[stack].add(warp.logits[stack], values[stack], entry,
                         {sums_of(stack, 0), sums_of(stack, 1)}, levels);
     }
   }
 #pragma unroll
   for (int at = 0; at < 2 * kStacks; ++at) stacks[at / 2].store(at % 2, *sums_of(at / 2, at % 2));
+  attention::await_tile();  // q, if there was no block
 }
 
 // A warp merges the splits of a probe, with a lane for each slot.
 __global__ void __launch_bounds__(kPartProbes* kWarpSize)
     merge_probes(const __grid_constant__ GpuEntry entry) {
   __shared__ ErrorSums probes[kPartProbes][kLevels];
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   const int warp = threadIdx.x / kWarpSize;
   const int splits = entry.probe_splits();
   const ProbeSums* sums = entry.probe_sums + (int64_t{blockIdx.x} * kPartProbes + warp) * splits;
@@ -305,7 +328,7 @@ __global__ void __launch_bounds__(kLevels* kWarpSize)
     choose_density(const __grid_constant__ GpuEntry entry) {
   __shared__ ErrorSums sums[kLevels];
   __shared__ Level levels[kLevels];
-  if (entry.real_count() == 0) return;
+  if (entry.key_count() == 0) return;
   Decisions& decisions = *entry.decisions;
   const int level = threadIdx.x / kWarpSize;
   const ErrorSums own =
@@ -317,12 +340,10 @@ __global__ void __launch_bounds__(kLevels* kWarpSize)
   __syncthreads();
   if (threadIdx.x != 0) return;
   decisions.density = least_density(levels, sums, entry.tolerance, entry.dtype);
-  if (decisions.density >= 1) decisions.real_count = 0;
+  if (decisions.density >= 1) decisions.sight.keys = 0;
 }
 
-}  // namespace
-
-void find_density_for_tolerance(const Context& context, const GpuEntry& entry) {
+void probe(const Context& context, const GpuEntry& entry, bool reports) {
   const Shape& shape = entry.shape;
   const int64_t probes = int64_t{shape.heads} * kProbes;
   with_type_and_columns(
@@ -331,10 +352,18 @@ void find_density_for_tolerance(const Context& context, const GpuEntry& entry) {
         gpu::launch(context, run_probes<type.value, columns.value>,
                     {gpu::grid_size(probes / Shared::kRows * entry.probe_splits()), kThreads,
                      sizeof(Shared)},
-                    entry);
+                    entry, reports);
       });
   gpu::launch(context, merge_probes,
               {gpu::grid_size(probes / kPartProbes), kPartProbes * kWarpSize}, entry);
+}
+
+}  // namespace
+
+void probe_threshold(const Context& context, const GpuEntry& entry) { probe(context, entry, true); }
+
+void find_density_for_tolerance(const Context& context, const GpuEntry& entry) {
+  probe(context, entry, false);
   gpu::launch(context, choose_density, {1, kLevels * kWarpSize}, entry);
 }
 

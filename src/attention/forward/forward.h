@@ -46,6 +46,9 @@ struct EngineParams : Inputs {
   LogitEdits edits;
   Sinks sinks;
   Paging paging;  // if it has a table, the first dimension of k and v counts pages
+  // If given, [sequences][kv heads][pick_count]: where each page of a head's own keys begins.
+  const Paging::Slot* picks = nullptr;
+  int pick_count = 0;
   // For work in the placed order: k and v have been moved, q and out are reached through `order`.
   Heads placed_k;
   Heads placed_v;
@@ -84,7 +87,14 @@ struct EngineParams : Inputs {
 
   // Where a key stands in the first two dimensions of k and v.
   SKIPTILE_HD Paging::Slot slot_of(const Work& work, int key) const {
-    return paged() ? paging.slot(work.sequence, key) : Paging::Slot{work.batch, key};
+    return paged() ? paged_slot(work, key) : Paging::Slot{work.batch, key};
+  }
+  SKIPTILE_HD Paging::Slot paged_slot(const Work& work, int key) const {
+    if (picks == nullptr) return paging.slot(work.sequence, key);
+    const auto [column, token] = paging.page_size.divide(key);
+    const Paging::Slot pick =
+        picks[(work.sequence * shape.kv_heads + work.kv_head) * pick_count + column];
+    return {pick.page, pick.token + token};
   }
 
   // Stores the row's log-sum-exp if `stores`, and returns the factor for its sums.

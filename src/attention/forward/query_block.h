@@ -12,12 +12,12 @@
 namespace skiptile::attention {
 inline namespace SKIPTILE_ISA {
 
-inline constexpr int kBlockKeys = 64;
+inline constexpr int kCpuBlockKeys = 64;
 
-// Up to kBlockKeys rows of k and v, as fp32.
+// Up to kCpuBlockKeys rows of k and v, as fp32.
 class KeyBlock {
  public:
-  static constexpr int kCapacity = kBlockKeys;
+  static constexpr int kCapacity = kCpuBlockKeys;
   static constexpr bool kPrefetches = false;
 
   // slot_of(row) gives a row's place in the first two dimensions of k and v.
@@ -41,8 +41,8 @@ class KeyBlock {
   bool values_are_finite(int value_dim) const { return cpu::is_finite(values, count * value_dim); }
 
   int count = 0;
-  alignas(64) float keys[kBlockKeys * kMaxHeadDim];
-  alignas(64) float values[kBlockKeys * kMaxHeadDim];
+  alignas(64) float keys[kCpuBlockKeys * kMaxHeadDim];
+  alignas(64) float values[kCpuBlockKeys * kMaxHeadDim];
 };
 
 class QueryBlock {
@@ -80,7 +80,7 @@ class QueryBlock {
   template <class Sees, class Edit = Unedited>
   void attend(const KeyBlock& block, const Sees& sees, bool skip_hidden = false,
               const Edit& edit = {}) {
-    Column weights[kBlockKeys];
+    Column weights[kCpuBlockKeys];
     for (int64_t key = 0; key < block.count; key += 4) {
       cpu::multiply_lanes<4>(
           block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,

@@ -14,25 +14,43 @@ __device__ __forceinline__ int count_tiles(const ListParams& params, const Work&
   for (int word = lane_index(); word < params.list_words; word += gpu::kWarpSize) {
     blocks += count_bits(list[word]);
   }
-  return ListWalk<kKeys>::tile_count(__reduce_add_sync(gpu::kAllLanes, blocks), *params.key_count);
+  return ListWalk<kKeys>::tile_count(__reduce_add_sync(gpu::kAllLanes, blocks), *params.sight);
+}
+
+// Hides, in one of a thread's rows, the columns of a box that have no bit in `seen`.
+template <int kCount>
+__device__ __forceinline__ void hide_unseen(float (&logits)[kCount], int box, int half,
+                                            uint64_t seen) {
+  seen >>= first_column();
+#pragma unroll
+  for (int value = 0; value < kCount; ++value) {
+    if (half_of(value) != half || column_step(value) / kBlockKeys != box) continue;
+    if ((seen >> column_step(value) % kBlockKeys & 1) == 0) logits[value] = -kInfinity;
+  }
 }
 
 template <DType, bool, int kCount>
 __device__ __forceinline__ void apply_rules(float (&logits)[kCount], const EngineParams& params,
                                             const Work& /*work*/, const ListRules& rules, int steps,
-                                            int /*first_row*/) {
-  if (steps == ListRules::kShort) {
-    const int end = rules.keys - first_column();
-    hide_from(logits, {end, end});
+                                            int first_row) {
+  constexpr int kBoxes = 2 * kCount / kBlockKeys;
+  if (steps == ListRules::kHide) {
+#pragma unroll
+    for (int at = 0; at < 2 * kBoxes; ++at) {
+      const auto [shown, reach] = rules.boxes[at / 2];
+      hide_unseen(logits, at / 2, at % 2,
+                  shown & Sight::lowest(reach + first_row + row_of_half(at % 2)));
+    }
   } else if (steps == ListRules::kSummaries) {
     static_assert(kRunKeys == 32 && kBlockRuns == 2, "a thread's pair of columns is one block");
     const float log_of_run = __fdividef(5, params.log2_scale);
-    const uint32_t hidden[] = {rules.hidden[0] >> lane_index() % 4,
-                               rules.hidden[1] >> lane_index() % 4};
+    const uint32_t shown[] = {
+        static_cast<uint32_t>(rules.boxes[0].shown) >> lane_index() % 4,
+        static_cast<uint32_t>(rules.boxes[kBoxes - 1].shown) >> lane_index() % 4};
 #pragma unroll
     for (int value = 0; value < kCount; ++value) {
       const int block = value / 4 * 4;
-      const bool hides = (hidden[block / kWordBlocks] >> block % kWordBlocks & 1) != 0;
+      const bool hides = (shown[block / kWordBlocks] >> block % kWordBlocks & 1) == 0;
       // In place, or the compiler would keep a second copy of the logits.
       asm volatile("add.f32 %0, %0, %1;"
                    : "+f"(logits[value])

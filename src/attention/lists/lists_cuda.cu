@@ -2,12 +2,19 @@
 #include "attention/forward/row_tile.cuh"
 #include "attention/forward/warp_attention.cuh"
 #include "attention/lists/list_rules.cuh"
+#include "cuda/warp.cuh"
 
 namespace skiptile::attention {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * gpu::kWarpSize;
+
+struct Box {
+  int first_row;
+  uint64_t real_rows;
+  ListRules rules;
+};
 
 template <int kColumns>
 struct Storage {
@@ -19,7 +26,7 @@ struct Storage {
   gpu::SwizzledTile<kBlockKeys, kColumns> v;
   Work work;
   ListWalk<kBlockKeys> walk;  // one thread's, because the others have no registers for it
-  ListedTile<kBlockKeys> tiles[2];
+  Box boxes[2];
 };
 
 template <DType kType, int kColumns>
@@ -30,30 +37,41 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Li
   Work& work = shared.work;
   if (threadIdx.x == 0) {
     params.plan(blockIdx.x, work);
-    shared.walk = {params.list_of(work), *params.key_count, params.first_summary};
-    shared.tiles[0] = shared.walk.next();
+    shared.walk = {params.list_of(work), *params.sight};
   }
   __syncthreads();
+  const int tiles = count_tiles<kBlockKeys>(params, work);
+  const auto plan_box = [&](int tile) {
+    if (threadIdx.x != 0 || tile >= tiles) return;
+    const auto next = shared.walk.next(params.first_summary);
+    Box& box = shared.boxes[tile % 2];
+    box.first_row = next.rows[0];
+    box.real_rows =
+        shared.walk.real_rows(next, 0) & Sight::lowest(params.shape.keys - box.first_row);
+    shared.walk.describe(next, work.queries.begin, box.rules);
+  };
+  const auto load = [&](auto& buffer, const Heads& tensor, int channels, int tile) {
+    const Box& box = shared.boxes[tile % 2];
+    load_tile<kThreads, 1>(
+        buffer, {tensor, 0, work.kv_head, channels}, gpu::fresh_thread_index(),
+        [&](int row) { return (box.real_rows >> row & 1) != 0 ? box.first_row + row : -1; });
+  };
+  plan_box(0);
   const int first_row = threadIdx.x / gpu::kWarpSize * kStacks * 16;
   load_queries<kThreads>(shared.q, params, work, threadIdx.x);
-  const auto load = [&](auto& buffer, const Heads& tensor, int channels, int tile) {
-    const int first = shared.tiles[tile % 2].rows[0];
-    load_tile<kThreads, 2>(buffer, {tensor, 0, work.kv_head, channels}, threadIdx.x, [&](int row) {
-      return first + row < params.shape.keys ? first + row : -1;
-    });
-  };
-  load(shared.k, params.k, params.shape.head_dim, 0);
-  const int tiles = count_tiles<kBlockKeys>(params, work);
+  await_tile();
+  if (tiles > 0) load(shared.k, params.k, params.shape.head_dim, 0);
   WarpAttention<kType, kColumns, kStacks, kBlockKeys> warp;
   for (int tile = 0; tile < tiles; ++tile) {
     await_tile();
     load(shared.v, params.v, params.shape.value_dim, tile);
-    if (threadIdx.x == 0 && tile + 1 < tiles) shared.tiles[(tile + 1) % 2] = shared.walk.next();
+    plan_box(tile + 1);
     warp.multiply_keys(shared.q, first_row, shared.k);
-    const ListRules& rules = shared.tiles[tile % 2].rules;
+    const ListRules& rules = shared.boxes[tile % 2].rules;
 #pragma unroll
-    for (auto& logits : warp.logits) {
-      apply_rules<kType, false>(logits, params, work, rules, rules.steps, first_row);
+    for (int stack = 0; stack < kStacks; ++stack) {
+      apply_rules<kType, false>(warp.logits[stack], params, work, rules, rules.steps,
+                                first_row + 16 * stack);
     }
     await_tile();
     if (tile + 1 < tiles) load(shared.k, params.k, params.shape.head_dim, tile + 1);
@@ -70,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Li
 }  // namespace
 
 void attend_to_lists(const Context& context, ListParams params) {
-  if (gpu::use_hopper(context.device)) return launch_lists_on_hopper(context, params);
+  if (gpu::use_hopper(context.device) && launch_lists_on_hopper(context, params)) return;
   with_tile_columns(greater(params.shape.head_dim, params.shape.value_dim), [&](auto columns) {
     using Shared = Storage<columns.value>;
     params.schedule.tile = {Shared::kRows, kBlockKeys};

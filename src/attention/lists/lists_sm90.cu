@@ -51,34 +51,62 @@ __device__ __forceinline__ void plan_lists(const ListParams& params, Storage<T>&
   }
 }
 
+// A value that no query may see could be NaN, which a weight of zero does not hide.
+template <class Tile>
+__device__ __forceinline__ void clear_other_rows(Tile& values, int box, uint64_t real_rows) {
+#pragma unroll 1
+  for (int row = lane_index(); row < kBlockKeys; row += gpu::kWarpSize) {
+    if ((real_rows >> row & 1) != 0) continue;
+#pragma unroll 1
+    for (int chunk = 0; chunk < Tile::kChunks; ++chunk)
+      values.chunk(box * kBlockKeys + row, chunk) = {};
+  }
+}
+
 template <Operand kOperand, class T, class Ring, class Tile>
 __device__ __forceinline__ void load_lists(const ListParams& params, const KeyMaps& maps,
                                            Storage<T>& shared, Ring& ring, Tile* buffers) {
   ptx::RingPosition<Ring::kStages> at;
+  uint32_t landed_parity = 0;
   for (JobPosition<T> slot;; slot.advance()) {
     Job& job = shared.jobs[slot.stage];
     job.planned.wait(slot.parity);
     const int key_tiles = uniform(job.key_tiles);
     if (key_tiles < 0) return;
     const int kv_head = uniform(job.work.kv_head);
-    ListWalk<T::kKeys> walk(params.list_of(job.work), *params.key_count, params.first_summary);
+    if (kOperand == kK && key_tiles <= kLeadTiles) job.ending.arrive_as_warp();
+    ListWalk<T::kKeys> walk(params.list_of(job.work), *params.sight);
 #pragma unroll 1
-    for (int left = key_tiles; left > 0; --left, at.advance()) {
-      if (kOperand == kK && left == lesser(key_tiles, kLeadTiles)) job.ending.arrive_as_warp();
-      auto tile = walk.next();
+    for (int left = key_tiles; left > 0; at.advance()) {
+      auto tile = walk.next(params.first_summary);
+      bool cleans = false;
 #pragma unroll
-      for (int& row : tile.rows) row = uniform(row);
+      for (int box = 0; box < tile.kBoxes; ++box) {
+        cleans |= kOperand == kV && tile.rows[box] >= 0 && walk.real_rows(tile, box) != ~0ULL;
+        tile.rows[box] = uniform(tile.rows[box]);
+      }
       ring.empty[at.stage].wait(at.parity ^ 1);
+      Barrier& arrived = cleans ? shared.landed : ring.full[at.stage];
       if (ptx::elect_one()) {
-        if (kOperand == kK) shared.rules[at.stage] = tile.rules;
-        ring.full[at.stage].arrive_expecting(sizeof(Tile));
+        if (kOperand == kK) walk.describe(tile, job.work.queries.begin, shared.rules[at.stage]);
+        arrived.arrive_expecting(sizeof(Tile));
 #pragma unroll
         for (int box = 0; box < tile.kBoxes; ++box) {
-          load_panels(buffers[at.stage], box * kBlockKeys, maps.of[kOperand], ring.full[at.stage],
+          load_panels(buffers[at.stage], box * kBlockKeys, maps.of[kOperand], arrived,
                       {tile.rows[box], kv_head, 0}, false);
         }
       }
       __syncwarp();
+      if (--left == kLeadTiles && kOperand == kK) job.ending.arrive_as_warp();
+      if (!cleans) continue;
+      arrived.wait(landed_parity);
+      landed_parity ^= 1;
+#pragma unroll
+      for (int box = 0; box < tile.kBoxes; ++box) {
+        clear_other_rows(buffers[at.stage], box, walk.real_rows(tile, box));
+      }
+      ptx::fence_for_async_reads();
+      ring.full[at.stage].arrive_as_warp();
     }
     job.done.arrive_as_warp();
   }
@@ -134,15 +162,16 @@ void launch_narrowest(const Context& context, ListParams params, const KeyMaps& 
 }  // namespace
 }  // namespace hopper
 
-void launch_lists_on_hopper(const Context& context, const ListParams& params) {
+bool launch_lists_on_hopper(const Context& context, const ListParams& params) {
   hopper::KeyMaps maps;
   Shape values = params.shape;
   values.head_dim = values.value_dim;
   if (!make_key_map(params.k, params.shape, kBlockKeys, maps.of[kK]) ||
       !make_key_map(params.v, values, kBlockKeys, maps.of[kV])) {
-    gpu::throw_cuda_error(cudaErrorInvalidPitchValue);
+    return false;
   }
   hopper::launch_narrowest(context, params, maps);
+  return true;
 }
 
 }  // namespace skiptile::attention

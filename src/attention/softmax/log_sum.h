@@ -67,6 +67,15 @@ struct alignas(8) LogSum {
 #pragma unroll
     for (const float each : exponents) total += fast_exp2(each - largest);
   }
+
+  // Adds up the lanes that differ only in the bits from kFrom to below kTo.
+  template <int kFrom, int kTo>
+  __device__ __forceinline__ void add_lanes(float log2_scale = 1) {
+#pragma unroll
+    for (int lanes = kFrom; lanes < kTo; lanes *= 2) {
+      add({__shfl_xor_sync(~0U, origin, lanes), __shfl_xor_sync(~0U, total, lanes)}, log2_scale);
+    }
+  }
 #endif
 
   SKIPTILE_HD float log2() const { return origin + fast_log2(total); }
@@ -79,6 +88,12 @@ struct alignas(8) LogSum {
 #endif
   }
 };
+
+// The share of a row's softmax, from two logarithms. A row that is not finite has no say.
+SKIPTILE_HD float share_of(float log, float total) {
+  const float share = fast_exp2(log - total);
+  return share <= FLT_MAX ? lesser(share, 1.0F) : 0;
+}
 
 // Some channels of an output that has not been normalised.
 template <int kChannels>

@@ -86,6 +86,8 @@ class OnlineSoftmax {
     for (int value = 0; value < kCount; ++value) sums[value] *= shrink_[half_of(value)];
   }
 
+  __device__ __forceinline__ float origin(int half) const { return origin_[half]; }
+
   // The sum of a row's weights, with a raw logit as its origin.
   __device__ __forceinline__ LogSum row_sum(int half) const {
     float total = total_[half];

@@ -43,9 +43,24 @@ def test_a_wan_block_is_sparse_beside_the_stock_one():
     assert 0 < error(workload.run(), workload.baselines["stock"]()) < 0.1
 
 
+def test_prefill_is_timed_against_causal_attention():
+    torch.manual_seed(0)
+    workload = bench.adaptive_causal.prefill("cpu", 2048, (2, 1, 128), density=0.5)
+    for baseline in workload.baselines.values():
+        assert 0 < error(workload.run(), baseline()) < 0.3
+    assert workload.flops == pytest.approx(0.5 * 2 * 2 * 2048**2 * 128, rel=0.02)
+
+
+def test_decode_is_timed_against_the_same_keys():
+    workload = bench.adaptive_causal.decode("cpu", 2, 1024, (4, 2, 16), 1)
+    (result,) = workload.run()
+    for baseline in workload.baselines.values():
+        assert error(result.flatten(), baseline()[0].flatten()) < 0.01
+
+
 def test_the_command_times_both_cases(monkeypatch, capsys):
     monkeypatch.setattr(bench.adaptive, "_CPU_SHAPE", (2048, 1, 16))
-    assert main(["bench", "--device", "cpu", "--only", "adaptive.attention", "--json"]) == 0
+    assert main(["bench", "--device", "cpu", "--only", "adaptive.attention 16k", "--json"]) == 0
     by_density, by_tolerance = json.loads(capsys.readouterr().out)["cases"]
     assert "density 0.1" in by_density["shape"]
     assert "density 1.00" in by_tolerance["shape"]

@@ -29,7 +29,7 @@ OPERATIONS = [
     for name in module.__all__
     if name.islower()
 ]
-NO_KERNEL = {"rope.axis_map", "video.half_width"}
+NO_KERNEL = {"rope.axis_map", "adaptive.new_sketch", "video.half_width"}
 # Only `pack` makes a packed weight, and the demo reads one back with `unpack`.
 ALSO_SPOILS = {
     "sparse24.pack": {"sparse24.unpack", "sparse24.linear"},

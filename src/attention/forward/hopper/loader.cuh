@@ -32,7 +32,7 @@ __device__ __forceinline__ Paging::Slot box_slot(const EngineParams& params, con
   if (!params.paged()) return {work.batch, tile.begin};
   const Interval needed = tile.window.keys;
   if (rows.end <= needed.begin || rows.begin >= needed.end) return {-1, 0};
-  return params.paging.slot(work.sequence, tile.begin + rows.begin);
+  return params.paged_slot(work, tile.begin + rows.begin);
 }
 
 template <int kKeys, class Tile>
@@ -146,8 +146,7 @@ class Loader {
     }
     for_each_tile([&](int key, Barrier& arrived) {
       const int row = lane_index() * launch_.box_keys;
-      const auto [page, token] =
-          params_.paging.slot(work.sequence, key + lesser(row, T::kKeys - 1));
+      const auto [page, token] = params_.paged_slot(work, key + lesser(row, T::kKeys - 1));
       await_buffer();
       if (lane_index() == 0) announce(arrived);
       __syncwarp();
