@@ -8,7 +8,7 @@ import transformers
 from topk_helpers import SMALL
 
 from skiptile import reference, topk
-from skiptile.integrations.transformers import enable_topk
+from skiptile.integrations.transformers import enable_adaptive_attention, enable_topk
 
 VOCABULARY = 64
 EVERY_BLOCK = topk.Config(kernel=16, stride=8, block=32, topk=32, local_blocks=1)
@@ -123,6 +123,12 @@ def with_topk(model, config=SMALL):
     return model
 
 
+def with_adaptive(model, **settings):
+    model = copy.deepcopy(model)
+    enable_adaptive_attention(model, **settings)
+    return model
+
+
 def _reference_mask(batch_size, kv_length, attention_mask, **_):
     return torch.ones(batch_size, kv_length).bool() if attention_mask is None else attention_mask
 
@@ -173,3 +179,20 @@ def assert_as_accurate(actual, stock, exact):
     error, stock_error = ((x.cpu().float() - exact).norm().item() for x in (actual, stock))
     assert error <= 2 * stock_error
     assert stock_error < 0.05 * exact.norm().item(), "the bound is too loose to show anything"
+
+
+def placed(model, device):
+    """In bf16 on a GPU, and in fp32 on the CPU."""
+    narrow_(model, device, torch.bfloat16 if device == "cuda" else torch.float32)
+    return model
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.cpu().float(), expected.cpu().float()
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def assert_close_on(device, actual, expected):
+    """For two runs of a `placed` model that differ only in rounding."""
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) < (0.05 if device == "cuda" else 1e-4)

@@ -1,12 +1,15 @@
 """What each attention layer has run since adaptive attention was enabled."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ... import adaptive
+from .. import adaptive
+
+_AnyRow = TypeVar("_AnyRow", bound=tuple[Any, ...])
+_FORMATS = {"calls": "5", "density": "7.3f", "error": "6.4f", "decode_steps": "12"}
 
 
 class Row(NamedTuple):
@@ -23,18 +26,19 @@ def reasons_in_words(exact: dict[str, int]) -> str:
     return ", ".join(f"{reason}: {calls}" for reason, calls in exact.items())
 
 
-class Table(tuple[Row, ...]):
-    """Rows that print as a table."""
+class Table(tuple[_AnyRow, ...]):
+    """Rows that print as a table. They have the fields of `Row`, and perhaps `decode_steps`."""
 
     def __repr__(self) -> str:
-        width = max(len(name) for name in ("layer", *(row.layer for row in self)))
-        lines = [f"{'layer':{width}}  calls  density   error  exact calls"]
-        lines += (
-            f"{row.layer:{width}}  {row.calls:5}  {row.density:7.3f}  {row.error:6.4f}  "
-            + reasons_in_words(row.exact)
-            for row in self
-        )
-        return "\n".join(line.rstrip() for line in lines)
+        rows: tuple[Any, ...] = self
+        fields = [name for name in (rows[0] if rows else Row)._fields if name in _FORMATS]
+        width = max(len(name) for name in ("layer", *(row.layer for row in rows)))
+        titles = (name.replace("_", " ").rjust(len(format(0, _FORMATS[name]))) for name in fields)
+        lines = [["layer".ljust(width), *titles, "exact calls"]]
+        for row in rows:
+            figures = (format(getattr(row, name), _FORMATS[name]) for name in fields)
+            lines.append([row.layer.ljust(width), *figures, reasons_in_words(row.exact)])
+        return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
 
 class Tally:

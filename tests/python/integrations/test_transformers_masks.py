@@ -267,9 +267,9 @@ def test_with_no_mask_the_arguments_decide():
 
 def test_set_attn_implementation_reaches_every_tower(monkeypatch):
     model, inputs = build("Qwen2_5_VL", "eager"), inputs_for("Qwen2_5_VL", LEFT)
-    expected, dense, head_sizes = real_outputs(model, inputs), attention.dense, set()
+    expected, dense, head_sizes = real_outputs(model, inputs), attention._dense, set()
     monkeypatch.setattr(
-        attention, "dense", lambda q, *a, **k: head_sizes.add(q.shape[3]) or dense(q, *a, **k)
+        attention, "_dense", lambda q, *a, **k: head_sizes.add(q.shape[3]) or dense(q, *a, **k)
     )
     model.set_attn_implementation("skiptile")
     assert_same_in_fp32(real_outputs(model, inputs), expected)

@@ -80,7 +80,7 @@ def test_halves_are_as_accurate_as_eager(name, device):
         *((name, "window") for name in ("Gemma2", "Gemma3Text", "GptOss", "Mistral", "ModernBert")),
         *((name, "mask") for name in ("Bert", "Gemma3", "T5", "Whisper")),
         ("Qwen2_5_VL", "scale"),
-        ("DeepseekV3", "causal"),
+        ("Phi3", "causal"),
     ],
 )
 def test_these_models_would_show_a_lost_option(name, option, monkeypatch):

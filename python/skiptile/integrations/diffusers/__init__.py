@@ -10,10 +10,10 @@ from diffusers import DiffusionPipeline
 
 from ... import _checks
 from .. import _adaptive
+from .._report import Row, Table
 from . import _intercept, _run
 from ._models import Family, family_of
 from ._processors import Processor
-from ._report import Table
 from ._schedule import OPERATION, Schedule
 
 __all__ = ["disable", "enable_adaptive_attention", "enable_sparse_attention", "report"]
@@ -227,7 +227,7 @@ def enable_adaptive_attention(
         _intercept.install(model, name, run)
 
 
-def report(pipe_or_transformer: object) -> Table:
+def report(pipe_or_transformer: object) -> Table[Row]:
     """Each attention layer's calls, density and measured error since `enable_adaptive_attention`.
 
     The result prints as a table. It is a tuple of rows (layer, calls, density, error, exact).

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...compat import scaled_dot_product_attention
 from .. import _adaptive
-from ._report import Tally, reasons_in_words
+from .._report import Tally, reasons_in_words
 from ._steps import StepCounter, Timesteps
 
 OPERATION = "diffusers.enable_adaptive_attention"

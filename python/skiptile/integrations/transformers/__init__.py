@@ -3,27 +3,88 @@
 Importing this registers `attn_implementation="skiptile"`.
 """
 
+import functools
+
 import torch
 import transformers
 
 from ... import _checks
 from ...topk import Config
-from . import _exact, _masks, _rope, _topk
+from .._adaptive import checked_budget
+from .._report import Table
+from . import _adaptive, _exact, _masks, _rope, _topk
+from ._adaptive_attention import OPERATION
+from ._arguments import EXACT
 
-__all__ = ["disable", "enable_fused_rope", "enable_topk"]
+__all__ = ["disable", "enable_adaptive_attention", "enable_fused_rope", "enable_topk", "report"]
 
 transformers.AttentionInterface.register("skiptile", _exact.attend)
-transformers.AttentionMaskInterface.register("skiptile", _masks.make_pattern)
+transformers.AttentionMaskInterface.register(
+    "skiptile", functools.partial(_masks.make_pattern, EXACT)
+)
+
+
+def _module_of(operation: str, target: object) -> torch.nn.Module:
+    """The model itself, or the one that a pipeline holds."""
+    model = target if isinstance(target, torch.nn.Module) else getattr(target, "model", None)
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"{operation}: model is a {type(target).__name__}, "
+            "but must be a Module, or a pipeline that holds one"
+        )
+    return model
+
+
+def _restore_attention(model: torch.nn.Module) -> None:
+    _adaptive.disable(model)
+    _topk.disable(model)
+
+
+def enable_adaptive_attention(
+    model: object,
+    *,
+    tolerance: float | None = None,
+    density: float | None = None,
+    keys: int = 2048,
+) -> None:
+    """Make any model, or the one in a pipeline, skip what matters least in long contexts.
+
+    This replaces earlier settings and `enable_topk`, and starts a new `report`. A model that is
+    refused stays unchanged.
+
+    Args:
+        tolerance: the relative error allowed in each layer's attention over a prompt; by default
+            0.05.
+        density: in its place, the share of a prompt's query-key pairs that a layer computes.
+        keys: how many of the cached keys a new token attends to.
+    """
+    module = _module_of(OPERATION, model)
+    budget = checked_budget(OPERATION, tolerance, density)
+    keys = _checks.integer(OPERATION, "keys", keys, 1)
+    _adaptive.require_support(module)
+    _restore_attention(module)
+    _adaptive.enable(module, budget, keys)
+
+
+def report(model: object) -> Table[_adaptive.Row]:
+    """What each attention layer has run since `enable_adaptive_attention`, outside compiled code.
+
+    The result prints as a table. It is a tuple of rows (layer, calls, density, error, exact,
+    decode_steps).
+    """
+    return _adaptive.report(_module_of("transformers.report", model))
 
 
 def enable_topk(model: torch.nn.Module, config: Config) -> None:
     """Give every attention layer of the model's text decoder top-k block attention.
 
-    A second call replaces the first one's config. A model that is refused stays unchanged.
+    This replaces an earlier config and adaptive attention. A model that is refused stays unchanged.
     """
     _checks.instance("enable_topk", "model", model, torch.nn.Module)
     _checks.instance("enable_topk", "config", config, Config)
-    _topk.enable(model, config)
+    layers = _topk.supported_layers(model, config)
+    _restore_attention(model)
+    _topk.enable(model, layers, config)
 
 
 def enable_fused_rope(model: torch.nn.Module) -> None:
@@ -35,8 +96,8 @@ def enable_fused_rope(model: torch.nn.Module) -> None:
     _rope.enable(model)
 
 
-def disable(model: torch.nn.Module) -> None:
-    """Undo `enable_topk` and `enable_fused_rope`. A model with neither is left as it is."""
-    _checks.instance("disable", "model", model, torch.nn.Module)
-    _topk.disable(model)
-    _rope.disable(model)
+def disable(model: object) -> None:
+    """Undo each `enable_` function of this module. A model with none is left as it is."""
+    module = _module_of("disable", model)
+    _restore_attention(module)
+    _rope.disable(module)

@@ -94,7 +94,9 @@ def not_understood(operation: str, what: str) -> ValueError:
 
 def refuse_unknown(operation: str, options: Mapping[str, object], *known: Collection[str]) -> None:
     for name, value in options.items():
-        if value is not None and not any(name in names for names in known):
+        if value is None or name in known[0]:
+            continue
+        if not any(name in names for names in known):
             raise not_understood(operation, f"attention got the argument {name}")
 
 

@@ -7,8 +7,8 @@ from transformers.cache_utils import Cache
 
 from ... import topk
 from ._arguments import FOR_ATTENTION, FOR_OTHERS, refuse_unknown
-from ._cache import paged_layer
 from ._layout import Layout, Row
+from ._topk_cache import paged_layer
 
 
 def attend(

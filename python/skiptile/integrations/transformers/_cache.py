@@ -1,17 +1,14 @@
-"""Layers of a transformers cache that hold a `topk.PagedCache`, with one page for each row.
+"""What the cache layers of top-k and adaptive attention share: one page for each row.
 
-A step writes its own keys and compresses the windows that they complete, and touches no others.
+A step writes its own keys in place, where a stock dynamic layer copies all of them.
 """
 
-from typing import Any, NoReturn
+import sys
+from abc import abstractmethod
+from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticLayer
-
-from ... import topk
-from ._layout import Layout, can_wait_for
-
-MAX_KEYS = 2_000_000  # that a row of topk.decode's page table may cover
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 
 def _stock_length_after_crop(length: int, count: int) -> int:
@@ -28,80 +25,36 @@ class PagedLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
     is_initialized = True
+    block: int  # a page holds a multiple of this
+    most_reserved = sys.maxsize  # columns
 
-    def __init__(self, like: torch.Tensor, config: topk.Config, capacity: int) -> None:
-        """`like` is any [batch, tokens, kv_heads, head_dim] of the keys' dtype and device."""
-        self.config = config
+    def __init__(self, k: torch.Tensor, v: torch.Tensor, capacity: int) -> None:
+        """k and v are any [batch, tokens, kv_heads, head_dim] like those to come."""
         self.columns: Any = 0
-        self._allocate(like, len(like), capacity)
+        self._allocate(k, v, len(k), capacity)
 
-    def _allocate(self, like: torch.Tensor, batch: int, capacity: int) -> None:
-        capacity += -capacity % self.config.block
-        sizes = capacity, capacity, capacity // self.config.stride
+    @abstractmethod
+    def _allocate_beside(self) -> None:
+        """What the method of attention keeps beside new `k` and `v`."""
+
+    @abstractmethod
+    def _contents(self) -> tuple[torch.Tensor, ...]:
+        """The tensors that move with the rows, and keep a prefix when the pages grow."""
+
+    def _allocate(self, k: torch.Tensor, v: torch.Tensor, batch: int, capacity: int) -> None:
+        capacity += -capacity % self.block
         # Tensors made in inference mode could not be written outside it.
         with torch.inference_mode(False):
-            k, v, compressed = (like.new_empty(batch, size, *like.shape[2:]) for size in sizes)
-            self.real = like.new_zeros(batch, capacity, dtype=torch.bool)
-        self.k, self.v, self.compressed = k, v, compressed
-
-    def _tensors(self) -> tuple[torch.Tensor, ...]:
-        return self.k, self.v, self.compressed, self.real
-
-    @property
-    def pages(self) -> topk.PagedCache:
-        return topk.PagedCache(self.k, self.v, self.compressed)
+            self.k, self.v = (x.new_empty(batch, capacity, *x.shape[2:]) for x in (k, v))
+            self._allocate_beside()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _grow(self, columns: int) -> None:
-        held = self._tensors()
-        roomy = min(columns + columns // 8 + 256, MAX_KEYS - self.config.block)
-        self._allocate(self.k, len(self.k), max(columns, roomy))
-        for new, old in zip(self._tensors(), held, strict=True):
-            new[:, : old.shape[1]] = old
-
-    def append(self, k: torch.Tensor, v: torch.Tensor, layout: Layout) -> None:
-        """k and v are [batch, new columns, kv_heads, head_dim]."""
-        columns = layout.real.shape[1]
-        if columns > self.k.shape[1]:
-            self._grow(columns)
-        self.k[layout.batch_index, layout.slots] = k
-        self.v[layout.batch_index, layout.slots] = v
-        self.real[:, :columns] = layout.real
-        self.columns += k.shape[1]
-        topk.update_compressed_(
-            self.pages, layout.batch_index, layout.starts, layout.lengths, self.config
-        )
-
-    def require_same_past(self, layout: Layout) -> None:
-        """Padding was never stored, and stored tokens cannot be hidden."""
-        if can_wait_for(self.real):
-            past = int(self.columns)
-            if not torch.equal(self.real[:, :past], layout.real[:, :past]):
-                raise ValueError(
-                    "enable_topk: attention_mask must begin with the mask of the "
-                    f"{len(self.real)} x {past} tokens in the cache, but differs from it"
-                )
-
-    def _in_columns(self, slotted: torch.Tensor) -> torch.Tensor:
-        real = self.real[:, : int(self.columns), None, None]
-        gathered = slotted.take_along_dim((real.cumsum(1) - 1).clamp(min=0), dim=1)
-        return gathered.masked_fill(~real, 0).transpose(1, 2)
-
-    @property
-    def keys(self) -> torch.Tensor:  # type: ignore[override]
-        """A copy in transformers' layout, with zeros for padding."""
-        return self._in_columns(self.k)
-
-    @property
-    def values(self) -> torch.Tensor:  # type: ignore[override]
-        return self._in_columns(self.v)
-
-    def update(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise ValueError(
-            "enable_topk: this cache was filled by top-k attention, and serves no other"
-        )
-
-    lazy_initialization = update
+        held = self._contents()
+        roomy = min(columns + columns // 8 + 256, self.most_reserved)
+        self._allocate(self.k, self.v, len(self.k), max(columns, roomy))
+        for new, old in zip(self._contents(), held, strict=True):
+            new[tuple(map(slice, old.shape))] = old
 
     def get_seq_length(self) -> Any:
         return self.columns
@@ -127,9 +80,9 @@ class PagedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Any) -> None:
         rows = torch.arange(len(self.k), device=self.k.device)[indices]
-        held = self._tensors()
-        self._allocate(self.k, len(rows), self.k.shape[1])
-        for new, old in zip(self._tensors(), held, strict=True):
+        held = self._contents()
+        self._allocate(self.k, self.v, len(rows), self.k.shape[1])
+        for new, old in zip(self._contents(), held, strict=True):
             torch.index_select(old, 0, rows, out=new)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -144,17 +97,18 @@ class StaticPagedLayer(PagedLayer):
 
     is_compileable = True
 
-    def __init__(self, like: torch.Tensor, config: topk.Config, capacity: int) -> None:
-        super().__init__(like, config, capacity)
+    def __init__(self, k: torch.Tensor, v: torch.Tensor, capacity: int) -> None:
+        super().__init__(k, v, capacity)
         self.max_cache_len = capacity
         with torch.inference_mode(False):
-            self.columns = like.new_zeros((), dtype=torch.int64)
+            self.columns = k.new_zeros((), dtype=torch.int64)
         torch._dynamo.mark_static_address(self.columns)
 
-    def _allocate(self, like: torch.Tensor, batch: int, capacity: int) -> None:
-        super()._allocate(like, batch, capacity)
-        for tensor in self._tensors():
-            torch._dynamo.mark_static_address(tensor)
+    def _allocate(self, k: torch.Tensor, v: torch.Tensor, batch: int, capacity: int) -> None:
+        super()._allocate(k, v, batch, capacity)
+        for value in vars(self).values():
+            if isinstance(value, torch.Tensor):
+                torch._dynamo.mark_static_address(value)
 
     def _drop(self, tokens: int) -> None:
         self.columns.sub_(tokens).clamp_(min=0)
@@ -168,46 +122,3 @@ class StaticPagedLayer(PagedLayer):
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.max_cache_len, 0
-
-
-def paged_layer(
-    cache: Cache, index: int, like: torch.Tensor, layout: Layout, config: topk.Config
-) -> PagedLayer:
-    """The cache's layer `index`, converted first if it is not ready for these keys."""
-    layer = cache.layers[index] if index < len(cache.layers) else None
-    if isinstance(layer, PagedLayer) and layer.config == config and len(layer.k) == len(like):
-        # The layers move together, so one of them can do the waiting.
-        if index == 0:
-            layer.require_same_past(layout)
-        return layer
-    converted: PagedLayer = _convert(cache, index, like, layout, config)
-    return converted
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _convert(
-    cache: Any, index: int, like: torch.Tensor, layout: Layout, config: topk.Config
-) -> PagedLayer:
-    if cache.offloading:
-        raise ValueError("enable_topk: the cache is offloaded, but must stay with the model")
-    while len(cache.layers) <= index:
-        cache.layers.append(cache.layer_class_to_replicate())
-    old = cache.layers[index]
-    if type(old) not in (DynamicLayer, StaticLayer, PagedLayer, StaticPagedLayer):
-        raise ValueError(
-            f"enable_topk: the cache has a {type(old).__name__}, "
-            "but must be a plain DynamicCache or StaticCache"
-        )
-    past = int(old.get_seq_length())
-    if past and isinstance(old, PagedLayer):
-        old.require_same_past(layout)
-
-    if old.is_compileable:
-        layer: PagedLayer = StaticPagedLayer(like, config, old.max_cache_len)
-    else:
-        layer = PagedLayer(like, config, past)
-    if past:
-        k, v = (x[:, :, :past].transpose(1, 2) for x in (old.keys, old.values))
-        layer.append(k, v, layout.of_past(past))
-    cache.layers[index] = layer
-    return layer

@@ -1,4 +1,4 @@
-"""The function for transformers' mask interface that goes with exact attention."""
+"""The function for transformers' mask interface that goes with exact and adaptive attention."""
 
 import functools
 from dataclasses import replace
@@ -8,13 +8,15 @@ import torch
 from transformers import masking_utils
 
 from . import _rules
-from ._arguments import EXACT, FOR_SQUARE_MASKS, refuse_unknown
+from ._arguments import FOR_SQUARE_MASKS, refuse_unknown
 from ._declarations import has_own_attention
 from ._layout import can_wait_for
 from ._pattern import Pattern
 
 
 def make_pattern(
+    operation: str,
+    /,
     *,
     batch_size: int,
     q_length: int,
@@ -30,22 +32,30 @@ def make_pattern(
     """A static cache's `q_offset` is a tensor. Only a prompt may wait for the device."""
     if isinstance(attention_mask, Pattern):
         return attention_mask  # with a static cache, generate() makes it and the model asks again
-    refuse_unknown(EXACT, options, FOR_SQUARE_MASKS, ["local_size"])
+    refuse_unknown(operation, options, FOR_SQUARE_MASKS, ["local_size"])
     if has_own_attention(config_class := type(options.get("config"))):
         raise ValueError(
-            f"{EXACT}: {config_class.__name__.removesuffix('Config')} does not use transformers' "
-            'AttentionInterface, so skiptile cannot serve it; load it with "eager"'
+            f"{operation}: {config_class.__name__.removesuffix('Config')} does not use "
+            "transformers' AttentionInterface, so skiptile cannot serve it; "
+            'load it with "eager"'
         )
-    like = torch.empty(0, device=device)
-    may_wait = q_length > 1 and can_wait_for(like)
+    may_wait = False
+    if q_length > 1 or not isinstance(device, torch.device):
+        like = torch.empty(0, device=device)
+        device, may_wait = like.device, q_length > 1 and can_wait_for(like)
     rule = _rules.read(mask_function) if may_wait else _rules.read_unopened(mask_function, options)
-    real = _real_keys(attention_mask, kv_offset, kv_length)
-    pattern = Pattern(torch.Size((batch_size, 1, q_length, kv_length)), dtype, like.device, real)
+    real = _real_keys(operation, attention_mask, kv_offset, kv_length)
+    pattern = Pattern(torch.Size((batch_size, 1, q_length, kv_length)), dtype, device, real)
+    is_local = pattern.is_local = options.get("local_size") is not None
 
     if rule is not None:
         end = q_offset + q_length - kv_offset  # a new tensor: the cache adds to its own in place
         described = _described(pattern, rule, end, may_wait)
         if described is not None:
+            described.is_local = is_local
+            if rule.right == 0 and rule.left is None and described.offsets is None:
+                wants_weights = getattr(options.get("config"), "output_attentions", False)
+                described.is_plain = not (is_local or wants_weights)
             sees_all = rule.right is None and rule.left is None and described.offsets is None
             may_skip = options.get("allow_is_bidirectional_skip") and described.mask is None
             return None if sees_all and may_skip else described
@@ -65,15 +75,21 @@ def make_pattern(
     return pattern
 
 
-def _real_keys(padding: torch.Tensor | None, offset: int, keys: int) -> torch.Tensor | None:
+def _real_keys(
+    operation: str, padding: torch.Tensor | None, offset: int, keys: int
+) -> torch.Tensor | None:
     """[batch, 1, 1, keys], with strides that do not change as the padding mask grows."""
     if padding is None:
         return None
     if padding.ndim != 2:
         raise ValueError(
-            f"{EXACT}: attention_mask has shape {list(padding.shape)}, "
+            f"{operation}: attention_mask has shape {list(padding.shape)}, "
             "but must be [batch, keys] or [batch, heads or 1, queries, keys]"
         )
+    # A dynamic cache's mask needs no copy. In a graph, asking would tie it to the mask's length.
+    may_view = not torch.compiler.is_compiling() and padding.dtype == torch.bool
+    if may_view and not offset and padding.stride() == (keys, 1) and padding.shape[1] == keys:
+        return padding.view(len(padding), 1, 1, keys)
     real = padding.new_zeros((len(padding), 1, 1, keys), dtype=torch.bool)
     known = padding[:, offset : offset + keys]
     real[:, 0, 0, : known.shape[1]] = known
@@ -88,20 +104,20 @@ def _described(
     has_sequences = rule.sequences is not None or rule.chunk_size is not None
     if queries == 1 and rule.left is not None:
         return None  # a static sliding cache counts on the host, and a graph would be tied to that
-    pattern = replace(pattern, left=rule.left, right=rule.right)
     depends_on_position = has_sequences or rule.left is not None or rule.right is not None
-    if depends_on_position and (isinstance(end, torch.Tensor) or end != keys):
-        # The engine aligns the last query with the last key, so the keys after it must be unseen.
-        if rule.right != 0 or (not isinstance(end, torch.Tensor) and not 0 < end < keys):
-            return None
-        pattern.end = end
-    held = end if pattern.end is not None and isinstance(end, int) else keys
-    if may_wait and pattern.mask is not None and pattern.mask[..., :held].all():
-        pattern.mask = None
+    has_room = depends_on_position and (isinstance(end, torch.Tensor) or end != keys)
+    # The engine aligns the last query with the last key, so the keys after it must be unseen.
+    if has_room and (rule.right != 0 or (not isinstance(end, torch.Tensor) and not 0 < end < keys)):
+        return None
+    mask, held = pattern.mask, end if has_room and isinstance(end, int) else keys
+    if may_wait and mask is not None and mask[..., :held].all():
+        mask = None
+    rules = rule.left, rule.right, end if has_room else None
+    described = Pattern(pattern.shape, pattern.dtype, pattern.device, mask, *rules)
     if not has_sequences:
-        return pattern
+        return described
     is_first_pass = isinstance(end, int) and end == queries
-    return _cut_into_sequences(pattern, rule) if is_first_pass else None
+    return _cut_into_sequences(described, rule) if is_first_pass else None
 
 
 def _cut_into_sequences(pattern: Pattern, rule: _rules.Rule) -> Pattern | None:

@@ -1,9 +1,11 @@
 """The supported models, each known by the class of its text decoder's attention."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 
 
 class Rotary(NamedTuple):
@@ -56,3 +58,11 @@ def attention_layers(
             f"transformers: {', '.join(family.name for family in families.values())}"
         )
     return layers
+
+
+def unshare_configs(model: Any) -> None:
+    """The config names the attention function, and other models may be built on the same object."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(vars(module).get("config"), transformers.PreTrainedConfig):
+            module.config = copy.deepcopy(module.config, copies)

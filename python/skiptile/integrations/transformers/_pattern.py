@@ -36,8 +36,15 @@ class Pattern:
     offsets: torch.Tensor | None = None  # of the sequences in the rows laid end to end
     longest: int = 0  # of those sequences
     tensor: torch.Tensor | None = None  # once the model has asked for it, and may have written it
+    is_local: bool = False  # it has a window or chunks, even if only `mask` says so
+    is_plain: bool = False  # causal with any padding, and no more: see `_call.is_plain`
 
     ndim = 4
+
+    def window(self) -> tuple[int | None, int | None] | None:
+        """What `causal` leaves to be said."""
+        right = None if self.right == 0 else self.right
+        return None if self.left is None and right is None else (self.left, right)
 
     def visible(self) -> torch.Tensor:
         """The square mask, as booleans."""

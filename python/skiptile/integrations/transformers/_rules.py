@@ -34,6 +34,9 @@ class Rule:
     positions: torch.Tensor | None = None  # [batch, tokens], where they are not the columns
 
 
+_CAUSAL = Rule(right=0)
+
+
 def read(function: MaskFunction) -> Rule | None:
     """None for a function that no rule describes. It may wait for the device."""
     rule = _read(function)
@@ -61,7 +64,7 @@ def read_unopened(function: MaskFunction, options: dict[str, Any]) -> Rule | Non
 
 def _plain(function: MaskFunction) -> Rule | None:
     if function is masking_utils.causal_mask_function:
-        return Rule(right=0)
+        return _CAUSAL
     return Rule() if function is masking_utils.bidirectional_mask_function else None
 
 

@@ -1,6 +1,5 @@
 """Switches a model's attention layers to top-k attention, and back."""
 
-import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from ... import topk
 from ._arguments import cache_parameter, not_understood
 from ._attention import attend
 from ._layout import make_layout
-from ._models import WITH_TOPK, attention_layers
+from ._models import WITH_TOPK, attention_layers, unshare_configs
 
 IMPLEMENTATION = "skiptile_topk"
 
@@ -26,14 +25,17 @@ class _Enabled(NamedTuple):
     previous_implementation: str
 
 
-def enable(model: torch.nn.Module, config: topk.Config) -> None:
+def supported_layers(model: torch.nn.Module, config: topk.Config) -> dict[Any, str]:
+    """The attention layers, each with the name under which it takes its cache."""
     layers = attention_layers("enable_topk", model, WITH_TOPK)
     for layer in layers:
         _require_support(layer, config)
-    cache_names = [cache_parameter("enable_topk", layer) for layer in layers]
-    disable(model)
-    _unshare_configs(model)
-    for layer, cache_name in zip(layers, cache_names, strict=True):
+    return {layer: cache_parameter("enable_topk", layer) for layer in layers}
+
+
+def enable(model: torch.nn.Module, layers: dict[Any, str], config: topk.Config) -> None:
+    unshare_configs(model)
+    for layer, cache_name in layers.items():
         hook = layer.register_forward_pre_hook(_pass_cache_to_attention, with_kwargs=True)
         layer._skiptile_topk = _Enabled(config, cache_name, hook, layer.config._attn_implementation)
     for layer in layers:
@@ -65,14 +67,6 @@ def _require_support(layer: Any, config: topk.Config) -> None:
         topk.attention(q, k, k, config)
     except ValueError as error:
         raise ValueError(f"enable_topk: {str(error).removeprefix('topk.attention: ')}") from None
-
-
-def _unshare_configs(model: Any) -> None:
-    """The config names the attention function, and other models may be built on the same object."""
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        if isinstance(vars(module).get("config"), transformers.PreTrainedConfig):
-            module.config = copy.deepcopy(module.config, copies)
 
 
 def _pass_cache_to_attention(
