@@ -1,6 +1,7 @@
 """examples/long_context.py, on a tiny random Llama that reads characters."""
 
 import importlib.util
+import json
 import math
 import re
 import string
@@ -39,17 +40,33 @@ def options(model, tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
-    return ["--model", str(folder), "--device", "cpu"]
+    return ["--model", str(folder), "--device", "cpu", "--output", str(folder / "out")]
 
 
 def test_only_a_budget_below_the_passage_changes_the_perplexity(example, options, capsys):
-    assert example.main([*options, "--tokens", "640", "--budgets", "256", "640"]) == 0
+    assert (
+        example.main([*options, "--tokens", "640", "--budgets", "256", "640", "--densities"]) == 0
+    )
     rows = re.findall(r"  (\S.*?) +perplexity +(\S+) +pass keys +\d/8", capsys.readouterr().out)
     perplexity = {name: float(value) for name, value in rows}
     dense = perplexity.pop("dense")
+    assert abs(perplexity.pop("adaptive defaults") - dense) < 0.015
     assert len(perplexity) == 6
     for name, value in perplexity.items():
         assert (abs(value - dense) < 0.015) == name.startswith("640"), name
+
+
+def test_adaptive_attention_is_measured_and_plotted_beside_dense(example, options, tmp_path):
+    changes = ["--tokens", "2200", "--densities", "0.4", "--budgets", "--output", str(tmp_path)]
+    assert example.main([*options, *changes]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    dense, defaults, sparse = results
+    assert [each["density"] for each in results] == pytest.approx([1, 1, 0.4], abs=0.03)
+    assert defaults["perplexity"] == pytest.approx(dense["perplexity"], rel=1e-4)
+    assert sparse["perplexity"] != pytest.approx(dense["perplexity"], rel=1e-4)
+    assert (tmp_path / "against_budget.png").read_bytes().startswith(b"\x89PNG")
+    for axes, name in zip(example.plot(results, "").axes, example.PANELS, strict=True):
+        assert [line.get_ydata()[0] for line in axes.lines] == [each[name] for each in results]
 
 
 def test_a_passage_holds_its_answers_in_order_between_the_text(example, tokenizer):
@@ -81,6 +98,9 @@ def test_scores_are_the_models_own_loss_and_greedy_answers(example, model, token
     [
         (["--budgets", "300"], "multiple of 64"),
         (["--budgets", "65536"], "topk is 1024"),
+        (["--densities", "2"], "density is 2.0"),
+        (["--keys", "0"], "keys is 0"),
+        (["--output", __file__], "File exists"),
         (["--tokens", "100"], "must be at least"),
         (["--passages", "0"], "at least 1"),
         (["--passages", "9999"], "the passages need"),
