@@ -23,8 +23,10 @@ void rank_by_samples(const Context& context, const GpuEntry& entry);
 void rank_blocks(const Context& context, const GpuEntry& entry);
 void find_levels(const Context& context, const GpuEntry& entry);
 void find_density_for_tolerance(const Context& context, const GpuEntry& entry);
-// Leaves the errors at the threshold in the first level of `error_parts`, from the report's probes.
-void probe_threshold(const Context& context, const GpuEntry& entry);
+// Fills `error_parts`. In a round of the report's probes, every level is the threshold.
+inline constexpr int kForTolerance = -1;
+inline constexpr int kReportRounds = kReportProbes / kProbes;
+void probe(const Context& context, const GpuEntry& entry, int round);
 void list_blocks(const Context& context, const GpuEntry& entry);
 
 // attend/

@@ -84,7 +84,8 @@ def make_large_pages(size, dtype):
 
 def decode_short_sequences(q, k, v, **others):
     """The pages hold more than `keys`, so every kernel runs, but no sequence needs a sketch."""
-    return adaptive.decode(q, adaptive.PagedCache(k, v, adaptive.new_sketch(k)), keys=160, **others)
+    sketch = adaptive.new_sketch(k) if getattr(k, "ndim", 0) == 4 else q  # a bad k is for decode
+    return adaptive.decode(q, adaptive.PagedCache(k, v, sketch), keys=160, **others)
 
 
 ATTENTION_EXAMPLES = [

@@ -25,7 +25,7 @@ def _like_text(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     tokens, group = q.shape[1], q.shape[2] // k.shape[2]
     passages = torch.randint(_TOPICS, (2, tokens // _PASSAGE + 1), device=q.device)
     sought, held = (topics[:, each] for each in passages.repeat_interleave(_PASSAGE, 1)[:, :tokens])
-    return 0.5 * (q + sought.repeat_interleave(group, 2)), k + held
+    return 0.8 * (q + sought.repeat_interleave(group, 2)), k + held
 
 
 def prefill(

@@ -89,9 +89,11 @@ void add_to_report(const Context& context, const GpuEntry& entry, const Request&
                    Workspace workspace) {
   if (entry.causal) {
     // Exact attention cannot give each gathered query a reach of its own, but the probes can.
-    probe_threshold(context, entry);
-    gpu::launch(context, add_errors, {1, kWarpSize}, entry,
-                entry.shape.heads * (kProbes / kPartProbes), kLevels);
+    for (int round = 0; round < kReportRounds; ++round) {
+      probe(context, entry, round);
+      gpu::launch(context, add_errors, {1, kWarpSize}, entry,
+                  entry.shape.heads * (kProbes / kPartProbes), kLevels);
+    }
   } else {
     compare_with_exact(context, entry, request, workspace);
   }

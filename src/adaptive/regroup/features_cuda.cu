@@ -77,14 +77,16 @@ struct Moment {
 };
 
 // One axis, spread over a warp.
-struct Column {
+struct alignas(16) Column {
   float values[kLaneChannels];
 
-  __device__ Column(const Axes& axes, int axis, int channels) {
+  __device__ static Column of(const Axes& axes, int axis, int channels) {
+    Column column;
 #pragma unroll
     for (int at = 0; at < kLaneChannels; ++at) {
-      values[at] = channel(at) < channels ? axes[channel(at)][axis] : 0;
+      column.values[at] = channel(at) < channels ? axes[channel(at)][axis] : 0;
     }
+    return column;
   }
   __device__ static int channel(int at) { return at * kWarpSize + lane_index(); }
   __device__ float dot(const Column& other) const {
@@ -97,33 +99,42 @@ struct Column {
 #pragma unroll
     for (int at = 0; at < kLaneChannels; ++at) values[at] -= factor * other.values[at];
   }
-  __device__ void store(float factor, Axes& axes, int axis) const {
+  __device__ void scale(float factor) {
 #pragma unroll
-    for (int at = 0; at < kLaneChannels; ++at) axes[channel(at)][axis] = factor * values[at];
+    for (float& value : values) value *= factor;
+  }
+  __device__ void store(Axes& axes, int axis) const {
+#pragma unroll
+    for (int at = 0; at < kLaneChannels; ++at) axes[channel(at)][axis] = values[at];
   }
 };
 
-// Gram-Schmidt in the metric, where `axes` is the metric times `directions`.
-__device__ void orthonormalise(int channels, Axes& directions, Axes& axes) {
+// Gram-Schmidt in the metric, where `axes` is the metric times `directions`. Only `axes` changes.
+__device__ void orthonormalise(int channels, const Axes& directions, Axes& axes) {
+  __shared__ Column finished[2][2][kWarpSize];  // two copies save a barrier
   const int own = threadIdx.x / kWarpSize;
-  Column direction(directions, own, channels);
-  Column axis(axes, own, channels);
+  Column direction = Column::of(directions, own, channels);
+  Column axis = Column::of(axes, own, channels);
   const float before = direction.dot(axis);
   for (int earlier = 0; earlier < kFeatures; ++earlier) {
+    Column& earlier_direction = finished[earlier % 2][0][lane_index()];
+    Column& earlier_axis = finished[earlier % 2][1][lane_index()];
     if (own == earlier) {
       // The tokens may span fewer dimensions than there are axes.
       const float left = direction.dot(axis);
       const float factor = left > 1e-11F * fabsf(before) ? rsqrtf(left) : 0;
-      direction.store(factor, directions, own);
-      axis.store(factor, axes, own);
+      direction.scale(factor);
+      axis.scale(factor);
+      earlier_direction = direction;
+      earlier_axis = axis;
     }
     __syncthreads();
     if (own <= earlier) continue;
-    const Column earlier_axis(axes, earlier, channels);
     const float shared = direction.dot(earlier_axis);
-    direction.subtract(shared, Column(directions, earlier, channels));
+    direction.subtract(shared, earlier_direction);
     axis.subtract(shared, earlier_axis);
   }
+  axis.store(axes, own);
 }
 
 // The main axes of a side's tokens in the metric, by subspace iteration. The features' variances
@@ -161,8 +172,8 @@ __global__ void __launch_bounds__(kAxisThreads, 1)
     orthonormalise(channels, directions, axes);
   }
 
-  const Column axis(axes, own, channels);
-  const float variance = axis.dot(Column(directions, own, channels));
+  const Column axis = Column::of(axes, own, channels);
+  const float variance = axis.dot(Column::of(directions, own, channels));
   if (lane_index() == 0) variances[own] = variance;
   __syncthreads();
   Projection& projection = entry.projections[index];

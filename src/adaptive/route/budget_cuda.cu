@@ -32,7 +32,7 @@ __device__ __forceinline__ void for_ranks(const GpuEntry& entry, Body body) {
 
 // Counts (query, key) pairs by a digit, among the ranks that begin with the digits so far. Only a
 // block that is always taken can have keys later than a query.
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads)
     count_pairs(const __grid_constant__ GpuEntry entry, int digit) {
   __shared__ uint32_t whole_tiles[kMostBins];
   if (entry.key_count() == 0) return;
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads)
   if (digit + 1 == kDigits) decisions.threshold = decisions.digits + 1;
 }
 
-__global__ void __launch_bounds__(kThreads, 2) write_lists(const __grid_constant__ GpuEntry entry) {
+__global__ void __launch_bounds__(kThreads) write_lists(const __grid_constant__ GpuEntry entry) {
   const Rank threshold = entry.decisions->threshold;
   if (threshold == 0) return;
   for_ranks(entry, [&](int64_t list, int block, uint4 ranks) {

@@ -3,6 +3,7 @@
 // kSketchChannels with signs of their own. That keeps squared norms, on average.
 #include "adaptive/steps.cuh"
 #include "attention/lists/list_rules.cuh"
+#include "cuda/warp.cuh"
 
 namespace skiptile::adaptive {
 namespace {
@@ -180,17 +181,17 @@ class ProbeStack {
   float weights_[4] = {};  // at 0 and 2
 };
 
-// A block takes some probes of a head, and a split of its keys.
+// A block takes some probes of a head, and a split of its keys. `round` counts the report's.
 template <DType kType, int kColumns>
 __global__ void __launch_bounds__(kThreads, 2)
-    run_probes(const __grid_constant__ GpuEntry entry, bool reports) {
+    run_probes(const __grid_constant__ GpuEntry entry, int round) {
   using Shared = Storage<kColumns>;
   constexpr int kStacks = Shared::kStacks;
   constexpr int kGroups = kProbes / Shared::kRows;
   auto& shared = gpu::shared_storage<Shared>();
   const Shape& shape = entry.shape;
-  const int keys = entry.key_count();
-  if (keys == 0) return;
+  if (entry.key_count() == 0) return;
+  const bool reports = round != kForTolerance;
   const int splits = entry.probe_splits();
   const int split = blockIdx.x % splits;
   const int head = blockIdx.x / splits % shape.heads;
@@ -203,7 +204,9 @@ __global__ void __launch_bounds__(kThreads, 2)
                           ? group * Shared::kRows + threadIdx.x % 16 * kGroupStacks + stack
                           : threadIdx.x % 16 * (kProbes / 16) + group * kGroupStacks + stack;
     const int row = shared.rows[threadIdx.x] =
-        reports ? report_row(shape.queries, head, probe * report_probes(shape.queries) / kProbes)
+        reports ? report_row(shape.queries, head,
+                             (probe * kReportRounds + round) * report_probes(shape.queries) /
+                                 kReportProbes)
                 : probe_row(shape.queries, head, probe);
     shared.tokens[threadIdx.x] = entry.token_of(head, row);
   }
@@ -234,9 +237,16 @@ __global__ void __launch_bounds__(kThreads, 2)
       stratum_of(sight.blocks_for(shared.rows[Shared::kRows - 1]), splits, split);
   const auto load = [&](auto& tile, const Heads& placed, int channels, int block) {
     const uint64_t real_rows = sight.in_block(block);
-    attention::load_tile<kThreads, 2>(
-        tile, {placed, 0, shape.kv_head(head), channels}, threadIdx.x,
-        [&](int row) { return (real_rows >> row & 1) != 0 ? block * kBlockKeys + row : -1; });
+    const attention::HeadRows rows{placed, 0, shape.kv_head(head), channels};
+    if (real_rows == ~0ULL) {
+      return attention::load_tile<kThreads, 4>(tile, rows, gpu::fresh_thread_index(), [&](int row) {
+        __builtin_assume(block >= 0);
+        return block * kBlockKeys + row;
+      });
+    }
+    attention::load_tile<kThreads, 1>(tile, rows, gpu::fresh_thread_index(), [&](int row) {
+      return (real_rows >> row & 1) != 0 ? block * kBlockKeys + row : -1;
+    });
   };
   if (blocks.size() > 0) load(shared.k, entry.placed_keys(), shape.head_dim, blocks.begin);
   attention::WarpAttention<kType, kColumns, kStacks, kBlockKeys> warp;
@@ -343,7 +353,9 @@ __global__ void __launch_bounds__(kLevels* kWarpSize)
   if (decisions.density >= 1) decisions.sight.keys = 0;
 }
 
-void probe(const Context& context, const GpuEntry& entry, bool reports) {
+}  // namespace
+
+void probe(const Context& context, const GpuEntry& entry, int round) {
   const Shape& shape = entry.shape;
   const int64_t probes = int64_t{shape.heads} * kProbes;
   with_type_and_columns(
@@ -352,18 +364,14 @@ void probe(const Context& context, const GpuEntry& entry, bool reports) {
         gpu::launch(context, run_probes<type.value, columns.value>,
                     {gpu::grid_size(probes / Shared::kRows * entry.probe_splits()), kThreads,
                      sizeof(Shared)},
-                    entry, reports);
+                    entry, round);
       });
   gpu::launch(context, merge_probes,
               {gpu::grid_size(probes / kPartProbes), kPartProbes * kWarpSize}, entry);
 }
 
-}  // namespace
-
-void probe_threshold(const Context& context, const GpuEntry& entry) { probe(context, entry, true); }
-
 void find_density_for_tolerance(const Context& context, const GpuEntry& entry) {
-  probe(context, entry, false);
+  probe(context, entry, kForTolerance);
   gpu::launch(context, choose_density, {1, kLevels * kWarpSize}, entry);
 }
 

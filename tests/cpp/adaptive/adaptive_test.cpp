@@ -65,6 +65,44 @@ TEST(AdaptiveWorkspace, GrowsNoFasterThanTheInputs) {
   }
 }
 
+TEST(AdaptiveWorkspace, StaysUnderAGibibyteForAPromptOfAMillionTokens) {
+  const uint16_t element = 0;
+  for (const Device device : {Device{}, Device::cuda(0)}) {
+    const auto heads = [&](int64_t count) {
+      return Tensor::strided(&element, DType::kBFloat16, {1, 1 << 20, count, 128}, {0, 0, 0, 0},
+                             device);
+    };
+    for (const int64_t count : {32, 64}) {
+      EXPECT_LT(adaptive::workspace_bytes(heads(count), heads(8), heads(8), {.causal = true}),
+                1U << 30);
+    }
+  }
+}
+
+// With equal keys, a row is the mean of the values that it picks: the first 16 and the last 144.
+TEST_P(Adaptive, DecodesFromTheFirstAndTheLastKeys) {
+  const Array q(DType::kFloat32, {1, 1, 2, 8});
+  const Array k(DType::kFloat32, {4, 64, 1, 8}, Order::kColumnMajor);
+  const Array v(DType::kFloat32, {4, 64, 1, 8});
+  const Array out(DType::kFloat32, {1, 1, 2, 8});
+  const auto [pages, heads, runs, bytes] = adaptive::sketch_shape(k);
+  const Array sketch(DType::kUInt8, {pages, heads, runs, bytes});
+  const Array table(DType::kInt32, {1, 4});
+  const Array starts = Array::vector(DType::kInt32, {0});
+  const Array lengths = Array::vector(DType::kInt64, {250});
+  fill_with_reals(q);
+  fill(k, [](const Index&) { return 0.5; });
+  fill(v, [](const Index& at) { return (3 - at[0]) * 64 + at[1]; });
+  fill(table, [](const Index& at) { return 3 - at[1]; });
+  const adaptive::PagedCache cache{k, v, sketch};
+  adaptive::update_sketch({}, cache, table, starts, lengths);
+  const adaptive::DecodeOptions options{.keys = 160};
+  const Scratch scratch(adaptive::decode_workspace_bytes(q, cache, table, lengths, options));
+  adaptive::decode({}, q, cache, table, lengths, out, scratch, options);
+  EXPECT_TRUE(holds(
+      out, [](const Index&) { return (16 * 7.5 + 138 * 180.5) / 154; }, 1e-5));
+}
+
 TEST(AdaptiveWorkspace, IsRefusedIfShort) {
   const Array x(DType::kFloat32, {1, 2048, 1, 8});
   const Array out(DType::kFloat32, {1, 2048, 1, 8});

@@ -114,7 +114,7 @@ def passages(device, tokens, heads, kv_heads, head_dim):
         return (centres + 0.4 * torch.from_numpy(np.random.randn(*centres.shape)).float())[None]
 
     q, k = draw(96, heads // kv_heads), draw(48, 1)
-    return moved(device, (q * 5 / head_dim**0.5, k, k.flip(-1)))
+    return moved(device, (q * 8 / head_dim**0.5, k, k.flip(-1)))
 
 
 @on_each_device

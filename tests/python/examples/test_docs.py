@@ -52,7 +52,7 @@ def test_python_blocks(page, request, tmp_path, monkeypatch, capsys):
     """A page's blocks share their names. They use the GPU if there is one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(diffusers.WanPipeline, "from_pretrained", tiny_wan)
-    names = {}
+    names = {"pipe": tiny_wan(dtype=torch.float32)} if page.name == "README.md" else {}
     for code in blocks(page, "python"):
         if "SmolLM2" in code:
             model = request.getfixturevalue("smollm2")
@@ -61,7 +61,6 @@ def test_python_blocks(page, request, tmp_path, monkeypatch, capsys):
         if "enable_topk(model" in code and "model =" not in code:
             model = request.getfixturevalue("smollm2")
             names["model"] = transformers.AutoModelForCausalLM.from_pretrained(model)
-            names["pipe"] = tiny_wan(dtype=torch.float32)
         capsys.readouterr()
         if ranks := re.match(r"# torchrun .*--nproc-per-node (\d+)", code):
             Path("example.py").write_text(code)
