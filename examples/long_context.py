@@ -240,6 +240,8 @@ def plot(results: Sequence[dict[str, Any]], title: str) -> Figure:
         axes.set(xlabel="Share of the passage's pairs computed", ylabel=label, xlim=(0, 1.05))
         if name == "perplexity":
             axes.set_yscale("log")  # a window's can be many times the others'
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("{x:g}")
             axes.legend()
         else:
             axes.set_ylim(0, 1.1 * max(1, *(each[name] for each in results)))
