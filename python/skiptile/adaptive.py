@@ -146,7 +146,10 @@ def update_sketch_(
 def _append_(
     cache: PagedCache, k: AnyArray, v: AnyArray, start: int | AnyArray, lengths: AnyArray
 ) -> None:
-    """Write new tokens from `start` on in each page, update their sketch, and fill `lengths`."""
+    """Write k and v [batch, kv_heads, new tokens, channels] from `start` on in each row's page.
+
+    It also updates their sketch, and fills `lengths`.
+    """
     if isinstance(start, ARRAY_TYPES):
         _append(*cache, k, v, start, lengths, 0)
     else:

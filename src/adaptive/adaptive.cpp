@@ -63,7 +63,8 @@ Pieces chunks_of(const Shape& shape, const Options& options) {
   if (!options.causal) return {shape.queries, shape.queries};
   const int64_t fit = kMostCausalRanks / Slab::logs_per_tile(shape);
   const int tiles = ceil_div(shape.queries, kTileQueries);
-  const int chunks = ceil_div(tiles, clamped<int64_t>(fit, kLeastChunkTiles, kMostTiles));
+  const auto most = static_cast<int>(clamped<int64_t>(fit, kLeastChunkTiles, kMostTiles));
+  const int chunks = ceil_div(tiles, most);
   return {shape.queries, ceil_div(tiles, chunks) * kTileQueries};
 }
 

@@ -75,12 +75,14 @@ def causal_attention(
     by_query = np.repeat(taken, _TILE_QUERIES, axis=1)[:, : len(q)]
     seen = np.repeat(by_query, _BLOCK_KEYS, axis=2)[..., : len(k)] & real
     k, v = (np.where(real[:, None, None], x, 0) for x in (k, v))
-    return dense(q[None], k[None], v[None], causal=True, mask=seen[None], scale=scale).out[0]
+    result = dense(q[None], k[None], v[None], causal=True, mask=seen[None], scale=scale)
+    return result.out.squeeze(0)
 
 
 def _as_bfloat16(x: NDArray[np.float64]) -> NDArray[np.float64]:
     fraction, exponent = np.frexp(x)
-    return np.ldexp(np.rint(fraction * 256) / 256, exponent)
+    rounded: NDArray[np.float64] = np.ldexp(np.rint(fraction * 256) / 256, exponent)
+    return rounded
 
 
 def sketched(k: ArrayLike) -> NDArray[np.float64]:

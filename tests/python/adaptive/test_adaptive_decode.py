@@ -157,9 +157,10 @@ def test_appending_writes_the_tokens_and_their_sketch(device, strided):
         torch.zeros_like(k), torch.zeros_like(v), adaptive.new_sketch(k).zero_()
     )
     lengths = torch.zeros(2, dtype=torch.int64, device=device)
+    new_k, new_v = k.transpose(1, 2), v.transpose(1, 2)
     for start, end in (0, 127), (127, 128), (128, 129), (120, 131):
         first = torch.tensor(start, device=device) if strided else start
-        adaptive._append_(cache, k[:, start:end], v[:, start:end], first, lengths)
+        adaptive._append_(cache, new_k[:, :, start:end], new_v[:, :, start:end], first, lengths)
         assert lengths.tolist() == [end] * 2
     k[:, 131:] = v[:, 131:] = 0
     expected = adaptive.PagedCache(k, v, torch.zeros_like(cache.sketch))
@@ -167,7 +168,7 @@ def test_appending_writes_the_tokens_and_their_sketch(device, strided):
     for written, wanted in zip(cache, expected, strict=True):
         assert_same_bits(written.contiguous(), wanted.contiguous())
     with raises(ValueError, "adaptive.append", 250, 249):
-        adaptive._append_(cache, k[:, :7], v[:, :7], 250, lengths)
+        adaptive._append_(cache, new_k[:, :, :7], new_v[:, :, :7], 250, lengths)
         skiptile.check()
 
 
@@ -254,7 +255,7 @@ def test_a_step_compiles_whole(device):
     paged.cache.sketch.zero_()
     assert_same_bits(torch.compile(step, fullgraph=True, backend="aot_eager")(q), expected)
     cache = [x.nan_to_num() for x in paged.cache]
-    new = cache[0][:, :2].clone()
+    new = cache[0][:, :2].transpose(1, 2).clone()
     lengths = torch.zeros(len(new), dtype=torch.int32, device=device)
     operations = torch.ops.skiptile
     torch.library.opcheck(

@@ -91,6 +91,8 @@ def test_allocates_nothing_but_its_results_and_workspace(device, example):
     example.run(plain)
 
     workspaces = (0, 1) if example.attends else (0,)
+    if example.name == "adaptive_decode":
+        workspaces = (2,)  # the example makes a sketch too
     before = allocations()
     results = example.run(plain)
     assert allocations() - before - (0 if example.in_place else len(results)) in workspaces

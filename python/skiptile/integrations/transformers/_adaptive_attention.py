@@ -153,8 +153,9 @@ def _decode(
 ) -> torch.Tensor:
     if not is_dynamo_compiling():
         layer.decode_steps += 1
-    pages, keys = cached.pages, layer.run.keys
-    out: torch.Tensor = adaptive.decode(
-        q, pages, cached.page_table, cached.lengths, keys=keys, mask=mask, scale=scale
-    )
+    # Past the Python of `adaptive.decode`, whose checks would take 1% of an eager step.
+    out = q.new_empty((*q.shape[:3], cached.v.shape[3]))
+    tables = cached.page_table, cached.lengths, mask
+    scale = None if scale is None else float(scale)
+    adaptive._decode(q, *cached.pages, *tables, out, None, layer.run.keys, scale)
     return out

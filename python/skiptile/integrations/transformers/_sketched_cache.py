@@ -30,34 +30,40 @@ class SketchedLayer(PagedLayer):
     def _contents(self) -> tuple[torch.Tensor, ...]:
         return self.k, self.v, self.sketch
 
+    def _held(self, pages: torch.Tensor) -> torch.Tensor:
+        """With heads first. The host bounds a step, so this is one view and not two."""
+        batch, _, heads, channels = pages.shape
+        shape = batch, heads, self.get_mask_sizes(0)[0], channels
+        return pages.as_strided(shape, (pages.stride(0), channels, heads * channels, 1))
+
     @property
     def keys(self) -> torch.Tensor:  # type: ignore[override]
-        return self.k.narrow(1, 0, self.get_mask_sizes(0)[0]).transpose(1, 2)
+        return self._held(self.k)
 
     @property
     def values(self) -> torch.Tensor:  # type: ignore[override]
-        return self.v.narrow(1, 0, self.get_mask_sizes(0)[0]).transpose(1, 2)
+        return self._held(self.v)
 
     def _start_of(self, k: torch.Tensor, v: torch.Tensor) -> int | torch.Tensor:
         """The column at which these new tokens go, with room made for them."""
         start: int = self.columns
         if not start:  # after `reset`, any batch may come
-            self._allocate(k, v, len(k), 0)
-        if start + k.shape[1] > self.k.shape[1]:
-            self._grow(start + k.shape[1])
+            self._allocate(k.transpose(1, 2), v.transpose(1, 2), len(k), 0)
+        if start + k.shape[2] > self.k.shape[1]:
+            self._grow(start + k.shape[2])
         return start
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        k, v = key_states.transpose(1, 2), value_states.transpose(1, 2)
+        k, v = key_states, value_states
         start = self._start_of(k, v)
         dtype = self.k.dtype
         if k.dtype != dtype or v.dtype != dtype:  # autocast began or ended
             k, v = k.to(dtype), v.to(dtype)
         adaptive._append_(self.pages, k, v, start, self.lengths)
-        self.columns += k.shape[1]
-        self.handed_out = self.keys, self.values
+        self.columns += k.shape[2]
+        self.handed_out = self._held(self.k), self._held(self.v)
         return self.handed_out
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
@@ -83,7 +89,7 @@ class StaticSketchedLayer(SketchedLayer, StaticPagedLayer, StaticLayer):  # type
 
     def _start_of(self, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         """A page is a little longer than the cache, but overflowing either is a bad value."""
-        fits = self.columns <= self.max_cache_len - k.shape[1]
+        fits = self.columns <= self.max_cache_len - k.shape[2]
         return torch.where(fits, self.columns, self.k.shape[1])
 
 
