@@ -49,10 +49,8 @@ def last_logits(model, tokens, cache, *chunks, mask=None):
 @pytest.fixture
 def every_key(monkeypatch):
     """The cache is sketched from `keys` tokens on, but decode takes all, as stock does."""
-    decode = adaptive.decode
-    monkeypatch.setattr(
-        adaptive, "decode", lambda *tensors, keys, **options: decode(*tensors, keys=4096, **options)
-    )
+    decode = adaptive._decode
+    monkeypatch.setattr(adaptive, "_decode", lambda *given: decode(*given[:-2], 4096, given[-1]))
 
 
 @on_each_device
