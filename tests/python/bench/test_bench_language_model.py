@@ -11,7 +11,7 @@ from skiptile.bench import language_model
 @pytest.fixture
 def calls(monkeypatch):
     """The length of the queries and the options, for each call of adaptive attention."""
-    seen = {"attention": [], "decode": []}
+    seen = {"attention": [], "_decode": []}
 
     def spy(name, function):
         def call(q, *arguments, **options):
@@ -45,7 +45,7 @@ def test_each_run_generates_the_same_tokens_from_one_prefill(compiled, calls, mo
         assert first.shape == (1, workload.calls)
         assert torch.equal(call(), first)
     assert len(calls["attention"]) == 1
-    assert [queries for queries, _ in calls["decode"]] == [1] * 8
+    assert [queries for queries, _ in calls["_decode"]] == [1] * 8
 
 
 def test_the_cases_are_for_gpus():
