@@ -108,7 +108,7 @@ __device__ __forceinline__ void load_lists(const ListParams& params, const KeyMa
       ptx::fence_for_async_reads();
       ring.full[at.stage].arrive_as_warp();
     }
-    job.done.arrive_as_warp();
+    job.done.arrive();
   }
 }
 
@@ -123,7 +123,7 @@ __device__ __forceinline__ void scatter_rows(const ListParams& params, Storage<T
     for (int row = 0; row < T::kRows; row += 16) {
       copy_rows_out(params, job.work, shared.q[slot.buffer], row);
     }
-    job.done.arrive_as_warp();
+    job.done.arrive();
   }
 }
 

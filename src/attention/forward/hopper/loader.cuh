@@ -88,7 +88,7 @@ class Loader {
           advance(job);
         }
       }
-      job.done.arrive_as_warp();
+      job.done.arrive();
     }
   }
 

@@ -109,7 +109,7 @@ __device__ __forceinline__ void store_jobs(const TensorMaps& maps, Storage<T>& s
       }
       ptx::wait_for_store_reads();
     }
-    job.done.arrive_as_warp();
+    job.done.arrive();
   }
 }
 

@@ -115,7 +115,7 @@ struct Storage {
       job.has_queries.init(gpu::kWarpSize);
       job.ending.init(1);
       job.staged.init(T::kConsumerWarps);
-      job.done.init(3);  // the loaders and the storer
+      job.done.init(3 * gpu::kWarpSize);  // the loaders and the storer
     }
     k_ring.init(T::kConsumers * kWarpgroupThreads);
     v_ring.init(T::kConsumers * kWarpgroupThreads);
