@@ -13,8 +13,9 @@ constexpr int kLeastKeys = 2048;
 // Below these, the probes and the regrouping cost more than a tolerance is likely to save.
 constexpr int kLeastKeysForTolerance = 8192;
 constexpr int kLeastQueriesForTolerance = 2048;
+constexpr int kLeastGpuKeysForTolerance = 12288;
 constexpr double kLeastGpuFlopsForTolerance = 5e11;
-constexpr int64_t kMostCausalRanks = 96 << 20;
+constexpr int64_t kMostCausalRanks = 96 << 20;  // which keeps the workspace under 1 GiB
 constexpr int kLeastChunkTiles = 2 * kLeastQueriesForTolerance / kTileQueries;
 constexpr DType kBoolOnly[] = {DType::kBool};
 
@@ -52,7 +53,7 @@ int least_keys(const Tensor& q, const Shape& shape, const Options& options) {
   const double key_flops = 2.0 * shape.heads * shape.queries * (shape.head_dim + shape.value_dim);
   // A causal call sees about half of its keys, and its samples cost more than regrouping.
   const double keys = kLeastGpuFlopsForTolerance / key_flops * (options.causal ? 4 : 1);
-  return greater(kLeastKeysForTolerance, static_cast<int>(keys));
+  return greater(kLeastGpuKeysForTolerance, static_cast<int>(keys));
 }
 
 Tensor entry_of(const Tensor& tensor, int batch) { return tensor.slice(0, batch, batch + 1); }

@@ -13,7 +13,7 @@ inline constexpr int kPartProbes = 32;  // whose errors one block adds up
 
 struct Decisions {
   Totals totals;   // outlast a chunk
-  Sight sight;     // of the placed keys; none of them ends the steps
+  Sight sight;     // of the placed keys; with no keys, every later step ends at once
   int length;      // for exact attention
   int first_key;   // that is real
   Rank threshold;  // stays 0 where exact is better

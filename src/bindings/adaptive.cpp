@@ -41,7 +41,8 @@ void append_tokens(const Context& context, const Tensor& k, const Tensor& v, con
                    const Tensor& lengths, int64_t start) {
   // transformers has heads first, and a transposition in Python costs as much as a launch.
   const auto tokens_first = [](const Tensor& x) { return x.rank == 4 ? x.transposed(1, 2) : x; };
-  append(context, {k, v, sketch}, tokens_first(new_k), tokens_first(new_v), start, start_tensor, lengths);
+  append(context, {k, v, sketch}, tokens_first(new_k), tokens_first(new_v), start, start_tensor,
+         lengths);
 }
 
 void decode_step(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,

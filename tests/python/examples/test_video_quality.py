@@ -88,7 +88,7 @@ def test_the_exact_pass_is_the_stock_model(example, model, clip):
 @pytest.mark.parametrize("density", [0.25, 0.6, 1])
 def test_the_bands_density_is_that_of_its_mask(example, density):
     layout = video.Layout(5, 200)
-    _, covered = example.band_method(layout, density).attend(*torch.randn(3, 1, 1000, 1, 8))
+    _, covered, _ = example.band_method(layout, density).attend(*torch.randn(3, 1, 1000, 1, 8))
     mask = reference.video.mask(
         layout, temporal=False, half_width=video.half_width(layout, density)
     )
@@ -102,14 +102,14 @@ def test_layers_are_judged_on_exact_inputs_and_features_on_the_sparse_models_own
             x = attend(x, x, x)
         return x
 
-    method = example.Method(example.BAND, 0.5, lambda q, k, v: (1.1 * v, 0.4))
+    method = example.Method(example.BAND, 0.5, lambda q, k, v: (1.1 * v, 0.4, None))
     (result,) = example.measure(three_layers, [method])
     assert result.errors == pytest.approx([0.1] * 3, rel=1e-4)
     assert result.feature_error == pytest.approx(1.1**3 - 1, rel=1e-4)
 
 
 def test_the_plot_shows_each_error_against_the_speed_up(example):
-    layers = [example.Layer(0.1, 0.2, 1, 6), example.Layer(0.3, 0.2, 3, 6)]
+    layers = [example.Layer(0.1, 0.2, None, 1, 6), example.Layer(0.3, 0.2, None, 3, 6)]
     figure = example.plot([example.Result(example.BAND, 0.2, layers, 0.5)], "title")
     points = [axes.lines[0].get_xydata().tolist() for axes in figure.axes]
     assert points == [[[3, 0.2]], [[3, 0.5]], [[0, 0.1], [1, 0.3]]]

@@ -210,3 +210,11 @@ def test_an_attention_function_gets_the_arguments_that_it_names():
     transformers.AttentionInterface.register("with_gain", attend)
     fused(tiny_model("Glm4vText", attn_implementation="with_gain"))(random_tokens(1, 4), gain=3)
     assert gains == [3, 3]
+
+
+def test_an_argument_of_skiptiles_attention_reaches_it():
+    stock, tokens = tiny_model("Qwen3VLText"), random_tokens(1, 20)
+    stock.set_attn_implementation("skiptile")
+    expected = stock(tokens, softcap=0.5).last_hidden_state
+    assert not torch.allclose(expected, stock(tokens).last_hidden_state, atol=1e-4)
+    assert_same_in_fp32(fused(stock)(tokens, softcap=0.5).last_hidden_state, expected)

@@ -16,7 +16,9 @@ from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ... import rope
+from . import _adaptive_attention, _exact
 from ._arguments import FOR_ATTENTION, FOR_OTHERS, cache_parameter, not_understood, refuse_unknown
+from ._call import read_call
 from ._models import WITH_ROTARY, Rotary, attention_layers
 
 _OPERATION = "enable_fused_rope"
@@ -110,7 +112,8 @@ def _forward(
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(layer.config._attn_implementation, recipe.eager)
     others = {name: options[name] for name in options if name not in _USUAL_OPTIONS}
     if others:  # an attention function may name arguments of its own
-        refuse_unknown(_OPERATION, others, inspect.signature(attend).parameters)
+        reader = read_call if attend in (_exact.attend, _adaptive_attention.attend) else attend
+        refuse_unknown(_OPERATION, others, inspect.signature(reader).parameters)
 
     size = layer.head_dim
     q = layer.q_proj(hidden_states).unflatten(2, (-1, 2 * size if rotary.gated else size))
