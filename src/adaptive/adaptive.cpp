@@ -73,7 +73,7 @@ Pieces chunks_of(const Shape& shape, const Options& options) {
 Request request_for(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                     Interval queries, const Options& options) {
   const auto later_queries = static_cast<int>(q.size(1) - queries.end);
-  const int64_t keys = greater<int64_t>(k.size(1) - later_queries, 0);
+  const auto keys = greater<int64_t>(k.size(1) - later_queries, 0);
   Request request{.q = q.slice(1, queries.begin, queries.end),
                   .k = k.slice(1, 0, keys),
                   .v = v.slice(1, 0, keys)};
