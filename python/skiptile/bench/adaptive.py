@@ -28,6 +28,36 @@ def _around_topics(noise: Tensor) -> Tensor:
     return topics + 0.75 * noise
 
 
+def on_tensors(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    tolerance: float | None,
+    density: float | None,
+    causal: bool = False,
+) -> Workload:
+    """Choosing is included, and the report is not."""
+    _, report = adaptive.attention(
+        q, k, v, tolerance=tolerance, density=density, causal=causal, return_report=True
+    )
+    computed = float(report.density)
+    attend = partial(adaptive.attention, q, k, v, causal=causal)
+    rivals = baselines.in_place_of_sparse(q, k, v, causal)
+    if density is None and computed < 1:
+        rivals[OWN_DENSITY] = partial(attend, density=computed)
+    _, tokens, heads, head_dim = q.shape
+    pairs = tokens * (tokens + 1) // 2 if causal else tokens**2
+    kv_heads = f"{k.shape[2]} kv heads, " if k.shape[2] != heads else ""
+    return Workload(
+        shape=f"{data.shape_text(*q.shape)}, {kv_heads}density {computed:.2f}",
+        output="allocated",
+        run=partial(attend, tolerance=tolerance, density=density),
+        baselines=rivals,
+        flops=round(4 * computed * heads * pairs * head_dim),
+    )
+
+
 def whole_call(
     device: str,
     tokens: int,
@@ -38,29 +68,16 @@ def whole_call(
     density: float | None = None,
     clustered: bool = False,
 ) -> Workload:
-    """Choosing is included, and the report is not.
+    """A density takes about the same time on any data.
 
-    A density takes about the same time on any data. A tolerance can skip next to nothing of noise,
-    so its time there shows what choosing in vain costs.
+    A tolerance can skip next to nothing of noise, so its time there shows what choosing in vain
+    costs.
     """
     random = partial(data.random, device=device, dtype=data.attention_dtype(device))
     q, k, v = (random(1, tokens, heads, head_dim) for _ in "qkv")
     if clustered:
         q, k, v = map(_around_topics, (q, k, v))
-    _, report = adaptive.attention(
-        q, k, v, tolerance=tolerance, density=density, return_report=True
-    )
-    computed = float(report.density)
-    rivals = baselines.in_place_of_sparse(q, k, v)
-    if density is None and computed < 1:
-        rivals[OWN_DENSITY] = lambda: adaptive.attention(q, k, v, density=computed)
-    return Workload(
-        shape=f"{data.shape_text(*q.shape)}, density {computed:.2f}",
-        output="allocated",
-        run=lambda: adaptive.attention(q, k, v, tolerance=tolerance, density=density),
-        baselines=rivals,
-        flops=round(4 * computed * heads * tokens**2 * head_dim),
-    )
+    return on_tensors(q, k, v, tolerance=tolerance, density=density)
 
 
 def cases(device: str) -> Iterator[Case]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import adaptive
-from . import attention_baselines as baselines
 from . import data
-from .case import OWN_DENSITY, Case, Method, Workload
+from .adaptive import on_tensors
+from .case import Case, Method, Workload
 from .history import History, steps_in_turn
 
 Sizes = tuple[int, int, int]  # heads, kv heads and head_dim
@@ -43,20 +43,7 @@ def prefill(
     if not noise:
         q, k = _like_text(q, k)
         v = k.flip(-1)
-    _, report = adaptive.attention(
-        q, k, v, tolerance=tolerance, density=density, causal=True, return_report=True
-    )
-    computed = float(report.density)
-    rivals = baselines.in_place_of_sparse(q, k, v, causal=True)
-    if density is None and computed < 1:
-        rivals[OWN_DENSITY] = lambda: adaptive.attention(q, k, v, density=computed, causal=True)
-    return Workload(
-        shape=f"{data.shape_text(*q.shape)}, {kv_heads} kv heads, density {computed:.2f}",
-        output="allocated",
-        run=lambda: adaptive.attention(q, k, v, tolerance=tolerance, density=density, causal=True),
-        baselines=rivals,
-        flops=round(2 * computed * heads * tokens * (tokens + 1) * head_dim),
-    )
+    return on_tensors(q, k, v, tolerance=tolerance, density=density, causal=True)
 
 
 class _Sketched(History):

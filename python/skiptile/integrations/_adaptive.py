@@ -43,6 +43,10 @@ def checked_budget(operation: str, tolerance: float | None, density: float | Non
     return budget
 
 
+def takes_head_sizes(*tensors: Tensor) -> bool:
+    return all(x.shape[3] % _HEAD_STEP == 0 and 0 < x.shape[3] <= _LARGEST_HEAD for x in tensors)
+
+
 def reason_to_stay_exact(
     q: Tensor, k: Tensor, v: Tensor, *, dropout_p: float = 0.0, is_causal: bool = False
 ) -> str | None:
@@ -60,9 +64,8 @@ def reason_to_stay_exact(
         return "causal"
     if dropout_p:
         return "dropout"
-    for size in q.shape[3], v.shape[3]:
-        if size % _HEAD_STEP or size > _LARGEST_HEAD:
-            return "head size"
+    if not takes_head_sizes(q, v):
+        return "head size"
     return "float64" if q.dtype == torch.float64 else None
 
 

@@ -9,10 +9,9 @@ import torch
 from transformers.cache_utils import DynamicLayer, StaticLayer
 
 from ... import adaptive
+from .._adaptive import takes_head_sizes
 from ._cache import PagedLayer, StaticPagedLayer
-from ._call import HALVES, HEAD_MULTIPLE
-
-_LARGEST_HEAD = 256
+from ._call import HALVES
 
 
 class SketchedLayer(PagedLayer):
@@ -106,7 +105,7 @@ def _can_decode(k: Any, v: Any) -> bool:
     dtypes = HALVES if k.is_cuda else (*HALVES, torch.float32)
     if k.ndim != 4 or k.shape[:3] != v.shape[:3] or k.dtype != v.dtype or k.dtype not in dtypes:
         return False
-    return all(x.shape[3] % HEAD_MULTIPLE == 0 and 0 < x.shape[3] <= _LARGEST_HEAD for x in (k, v))
+    return takes_head_sizes(k, v)
 
 
 def sketched(stock: Any) -> SketchedLayer:
