@@ -11,6 +11,7 @@ from ._placement import (
     ref_hunyuan_sparse_head_placement,
 )
 from ._rope import get_xine_cache, triton_ernie45_rope_fused_inplace, triton_mrope_fused
+from ._sage import sageattn
 from ._score import transform_score
 from ._sdpa import scaled_dot_product_attention
 from ._sparse import Compressor, SparseEmulation, SparseUtils
@@ -29,6 +30,7 @@ __all__ = [
     "hunyuan_token_reorder_to_token_major",
     "ref_hunyuan_hidden_states_placement",
     "ref_hunyuan_sparse_head_placement",
+    "sageattn",
     "scaled_dot_product_attention",
     "transform_score",
     "triton_ernie45_rope_fused_inplace",

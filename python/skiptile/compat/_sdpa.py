@@ -1,13 +1,14 @@
 """PyTorch's scaled_dot_product_attention, on [..., heads, tokens, head_dim]."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import attention
+from .._checks import Precision
 from ._attention import (
     attend,
     check_groups,
@@ -63,10 +64,10 @@ def _four_dimensions(tensor: Tensor, batch_shape: Sequence[int], heads: int) -> 
     return tensor.expand(*batch_shape, *shape[1:]).reshape(shape)
 
 
-def _is_lower_right(bias: Any, queries: int, keys: int) -> bool:
+def _is_lower_right(operation: str, bias: Any, queries: int, keys: int) -> bool:
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
         raise ValueError(
-            f"{_OPERATION}: attn_mask is a causal bias for {bias.seq_len_q} queries and "
+            f"{operation}: attn_mask is a causal bias for {bias.seq_len_q} queries and "
             f"{bias.seq_len_kv} keys, but there are {queries} and {keys}"
         )
     return bool(bias.variant == torch.nn.attention.bias.CausalVariant.LOWER_RIGHT)
@@ -80,22 +81,22 @@ def _is_causal_bias(mask: Tensor | None) -> bool:
     return isinstance(mask, CausalBias)
 
 
-def _engine_mask(mask: Tensor, q: Tensor, weights_shape: Sequence[int]) -> Tensor:
+def _engine_mask(operation: str, mask: Tensor, q: Tensor, weights_shape: Sequence[int]) -> Tensor:
     """`mask` in four dimensions, of which those that only repeat have size 1."""
-    check_tensor(_OPERATION, "attn_mask", mask, q)
+    check_tensor(operation, "attn_mask", mask, q)
     sizes = zip(mask.shape[::-1], weights_shape[::-1], strict=False)
     if mask.ndim > len(weights_shape) or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
-            f"{_OPERATION}: attn_mask has shape {list(mask.shape)}, "
+            f"{operation}: attn_mask has shape {list(mask.shape)}, "
             f"but must broadcast to {list(weights_shape)}"
         )
     if 0 in mask.stride():  # an expanded padding mask can then take the engine's fast path
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-    if mask.dtype != torch.float32:
+    if mask.dtype not in (torch.float32, q.dtype):
         mask = _autocast(mask)
     if mask.dtype not in (torch.bool, torch.float32, q.dtype):
         raise TypeError(
-            f"{_OPERATION}: attn_mask has dtype {mask.dtype}, "
+            f"{operation}: attn_mask has dtype {mask.dtype}, "
             f"but must be bool, float32 or the query's {q.dtype}"
         )
     if mask.ndim < 4:
@@ -112,6 +113,59 @@ def _result_like(q: Tensor, channels: int) -> Tensor:
     if 0 < q.stride(1) < q.stride(2):
         return q.new_empty((batch, queries, heads, channels)).transpose(1, 2)
     return q.new_empty((batch, heads, queries, channels))
+
+
+def attend_heads_first(
+    operation: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    leading: Sequence[int],
+    *,
+    scale: float | None,
+    is_causal: bool = False,
+    precision: Precision = None,
+    return_lse: bool = False,
+    new_result: Callable[[Tensor, int], Tensor] = _result_like,
+) -> tuple[Tensor, Tensor | None]:
+    """PyTorch's masks, on checked tensors that broadcast to [*leading, tokens, head_dim].
+
+    Returns (out, lse), with the dimensions before the heads merged into one.
+    """
+    queries, keys = q.shape[-2], k.shape[-2]
+    mask, lower_right = None, False
+    if _is_causal_bias(attn_mask):
+        lower_right = _is_lower_right(operation, attn_mask, queries, keys)
+        is_causal = is_causal or not lower_right
+    elif attn_mask is not None:
+        mask = _engine_mask(operation, attn_mask, q, (*leading, queries, keys))
+
+    # The engine aligns the last query with the last key.
+    window = (-1, queries - keys) if is_causal and queries > keys else None
+    if is_causal and queries < keys:
+        k, v = k[..., :queries, :], v[..., :queries, :]
+        mask = None if mask is None else mask[..., :queries]
+    causal = lower_right or (bool(is_causal) and window is None)
+
+    *batch_shape, heads = leading or (1,)
+    kv_heads = _heads(k) if _heads(k) == _heads(v) else heads
+    q = _four_dimensions(q, batch_shape, heads)
+    k, v = (_four_dimensions(tensor, batch_shape, kv_heads) for tensor in (k, v))
+    out, lse = attend(
+        attention.dense,
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        causal=causal,
+        mask=mask,
+        window=window,
+        scale=scale,
+        precision=precision,
+        return_lse=return_lse,
+        out=new_result(q, padded_size(v.shape[-1])).transpose(1, 2),
+    )
+    return out.transpose(1, 2), lse
 
 
 def scaled_dot_product_attention(
@@ -138,40 +192,11 @@ def scaled_dot_product_attention(
             )
     q, k, v = _autocast(query), _autocast(key), _autocast(value)
     check_heads(_OPERATION, query=q, key=k, value=v)
-    queries, keys = q.shape[-2], k.shape[-2]
+    keys = k.shape[-2]
     if v.shape[-2] != keys:
         raise ValueError(f"{_OPERATION}: value has {v.shape[-2]} tokens, but key has {keys}")
     leading = _leading_shape(q, k, v, enable_gqa)
-
-    mask, lower_right = None, False
-    if _is_causal_bias(attn_mask):
-        lower_right = _is_lower_right(attn_mask, queries, keys)
-        is_causal = is_causal or not lower_right
-    elif attn_mask is not None:
-        mask = _engine_mask(attn_mask, q, (*leading, queries, keys))
-
-    # The engine aligns the last query with the last key.
-    window = (-1, queries - keys) if is_causal and queries > keys else None
-    if is_causal and queries < keys:
-        k, v = k[..., :queries, :], v[..., :queries, :]
-        mask = None if mask is None else mask[..., :queries]
-    causal = lower_right or (bool(is_causal) and window is None)
-
-    *batch_shape, heads = leading or (1,)
-    kv_heads = _heads(k) if _heads(k) == _heads(v) else heads
-    q = _four_dimensions(q, batch_shape, heads)
-    k, v = (_four_dimensions(tensor, batch_shape, kv_heads) for tensor in (k, v))
-    out, _ = attend(
-        attention.dense,
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        causal=causal,
-        mask=mask,
-        window=window,
-        scale=scale,
-        return_lse=False,
-        out=_result_like(q, padded_size(v.shape[-1])).transpose(1, 2),
+    out, _ = attend_heads_first(
+        _OPERATION, q, k, v, attn_mask, leading, is_causal=is_causal, scale=scale
     )
-    out = out.transpose(1, 2)
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
