@@ -130,10 +130,10 @@ class Recorder:
             self.calls.append(AttentionCall())
             return real_dense(*args, **options)
 
-        def sparse(q, k, v, layout, **options):
+        def sparse(q, k, v, layout, *, precision, **options):
             kinds = video.profile(q, k, v, layout, **options).cpu().numpy()
             self.calls.append(AttentionCall(kinds, layout, options["half_width"], options["sink"]))
-            return real_sparse(q, k, v, layout, **options)
+            return real_sparse(q, k, v, layout, precision=precision, **options)
 
         self._patches = (
             mock.patch.object(attention, "dense", dense),

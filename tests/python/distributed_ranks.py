@@ -64,6 +64,10 @@ def half_precision():
         assert_as_in_one_process(sequence(LAYOUT, dtype=dtype), LAYOUT)
 
 
+def eight_bits():
+    assert_as_in_one_process(sequence(LAYOUT), LAYOUT, precision="int8")
+
+
 def grouped_heads():
     assert_as_in_one_process(sequence(LAYOUT, heads=10, kv_heads=5), LAYOUT)
     assert_as_in_one_process(sequence(LAYOUT, heads=4, kv_heads=1), LAYOUT)
@@ -100,6 +104,7 @@ def bad_arguments_raise_on_every_rank():
         (TypeError, OPERATION, "ndarray", {"q": q.numpy()}),
         (ValueError, OPERATION, "gradient", {"q": q.clone().requires_grad_()}),
         (ValueError, OPERATION, "head_kinds", {"head_kinds": torch.zeros(2, 4, dtype=torch.int32)}),
+        (ValueError, OPERATION, "precision", {"precision": "fp4"}),
         (ValueError, "video.attention", "half_width", {"half_width": 0}),
         (ValueError, "video.attention", "text_lengths", {"text_lengths": torch.tensor([1])}),
         (ValueError, "video.attention", 13, {"text_lengths": torch.tensor([1, 13])}),
@@ -116,6 +121,7 @@ CHECKS = (
     uneven_shares_with_profiled_heads,
     given_head_kinds_and_leading_text,
     half_precision,
+    eight_bits,
     grouped_heads,
     fewer_heads_or_tokens_than_ranks,
     a_group_of_some_ranks,

@@ -3,24 +3,39 @@
 Tensors are those of PyTorch's scaled_dot_product_attention: [batch, heads, tokens, head_dim].
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _checks, adaptive
-from ..compat._sdpa import _autocast, _result_like
+from .._checks import Precision
+from ..compat._sdpa import _autocast, _result_like, attend_heads_first
+from ._precision import precision_for
 
 FEWEST_TOKENS = 2048
 _HEAD_STEP, _LARGEST_HEAD = 8, 256
 _HIDING_BIAS = -9000.0  # models hide keys with -10,000 or less, which bf16 rounds to -9,984
 
 
-class Budget(NamedTuple):
-    """The arguments of `adaptive.attention` that say how much it computes."""
+@dataclass(frozen=True)  # PyTorch 2.10 cannot compile a named tuple's properties
+class Budget:
+    """The arguments of `adaptive.attention` that say how much it computes, and how finely."""
 
     tolerance: float | None = None
     density: float | None = None
+    precision: Precision = None
+
+    @property
+    def dense_precision(self) -> Precision:
+        """For calls that bypass `adaptive.attention`: nothing would hold them to a tolerance."""
+        return None if self.density is None else self.precision
+
+    @property
+    def is_rounding_alone(self) -> bool:
+        """8 bits are then the whole gain, and a report on every call would take much of it back."""
+        return self.density == 1 and self.precision is not None
 
 
 class Padding(NamedTuple):
@@ -30,14 +45,21 @@ class Padding(NamedTuple):
     queries: Tensor | None = None  # [batch or 1, 1, queries, 1]
 
 
-def checked_budget(operation: str, tolerance: float | None, density: float | None) -> Budget:
+def checked_budget(
+    operation: str,
+    tolerance: float | None = None,
+    density: float | None = None,
+    precision: Precision = None,
+) -> Budget:
+    _checks.precision(operation, precision)
     budget = Budget(
         _checks.optional_real(operation, "tolerance", tolerance),
         _checks.optional_real(operation, "density", density),
+        precision,
     )
     if tolerance is not None and density is not None:
         raise ValueError(f"{operation}: both tolerance and density are given, but only one may be")
-    for name, value in zip(budget._fields, budget, strict=True):
+    for name, value in ("tolerance", budget.tolerance), ("density", budget.density):
         if value is not None and not 0 < value <= 1:
             raise ValueError(f"{operation}: {name} is {value}, but must be above 0 and at most 1")
     return budget
@@ -107,11 +129,31 @@ def attend(
         v.transpose(1, 2),
         tolerance=budget.tolerance,
         density=budget.density,
+        precision=precision_for(budget.precision, q.shape[2], k.shape[2]),
         mask=padding.keys,
         scale=scale,
         return_report=True,
         out=out.transpose(1, 2),
     )
-    if padding.queries is not None:
-        out.masked_fill_(~padding.queries, 0)
-    return out, report
+    return _without_padded_queries(out, padding), report
+
+
+def attend_densely(
+    operation: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    padding: Padding,
+    precision: Precision,
+    scale: float | None,
+) -> Tensor:
+    """`attend` on every key, and without the cost of a report."""
+    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    out, _ = attend_heads_first(
+        operation, q, k, v, padding.keys, q.shape[:2], scale=scale, precision=precision
+    )
+    return _without_padded_queries(out, padding)
+
+
+def _without_padded_queries(out: Tensor, padding: Padding) -> Tensor:
+    return out if padding.queries is None else out.masked_fill_(~padding.queries, 0)

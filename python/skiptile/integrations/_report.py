@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import adaptive
+from .._checks import Precision
 
 _AnyRow = TypeVar("_AnyRow", bound=tuple[Any, ...])
 _FORMATS = {"calls": "5", "density": "7.3f", "error": "6.4f", "decode_steps": "12"}
+_IN_8_BITS = " (int8)"
 
 
 class Row(NamedTuple):
@@ -19,7 +21,7 @@ class Row(NamedTuple):
     calls: int
     density: float
     error: float
-    exact: dict[str, int]  # calls, by the reason that they were exact
+    exact: dict[str, int]  # dense calls by their reason, which ends in "(int8)" if they rounded
 
 
 def reasons_in_words(exact: dict[str, int]) -> str:
@@ -34,7 +36,8 @@ class Table(tuple[_AnyRow, ...]):
         fields = [name for name in (rows[0] if rows else Row)._fields if name in _FORMATS]
         width = max(len(name) for name in ("layer", *(row.layer for row in rows)))
         titles = (name.replace("_", " ").rjust(len(format(0, _FORMATS[name]))) for name in fields)
-        lines = [["layer".ljust(width), *titles, "exact calls"]]
+        rounded = any(reason.endswith(_IN_8_BITS) for row in rows for reason in row.exact)
+        lines = [["layer".ljust(width), *titles, "dense calls" if rounded else "exact calls"]]
         for row in rows:
             figures = (format(getattr(row, name), _FORMATS[name]) for name in fields)
             lines.append([row.layer.ljust(width), *figures, reasons_in_words(row.exact)])
@@ -48,6 +51,13 @@ class Tally:
         self.exact: Counter[str] = Counter()
         self._adaptive_calls = 0
         self._sums: Tensor | None = None
+
+    @property
+    def has_measured(self) -> bool:
+        return self._sums is not None
+
+    def add_dense(self, reason: str, precision: Precision) -> None:
+        self.exact[reason if precision is None else reason + _IN_8_BITS] += 1
 
     def add(self, report: adaptive.Report) -> None:
         means = torch.stack([torch.as_tensor(figure) for figure in report]).mean(dim=1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _checks, video
 from .._arrays import shape_of
+from .._checks import Precision
 
 __all__ = ["token_slice", "video_attention"]
 
@@ -137,6 +138,7 @@ def video_attention(
     scale: float | None = None,
     samples: int = 64,
     seed: int = 0,
+    precision: Precision = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """This rank's tokens of `video.attention` over the whole sequence.
@@ -146,6 +148,7 @@ def video_attention(
     sequence, as for `video.attention`.
     """
     _checks.instance(_ATTENTION, "layout", layout, video.Layout)
+    _checks.precision(_ATTENTION, precision)
     exchange = _Exchange(layout.tokens, group)
     _check_shards(q, k, v, exchange.own_tokens)
     batch, _, heads, _ = q.shape
@@ -172,6 +175,7 @@ def video_attention(
         scale=scale,
         samples=samples,
         seed=seed,
+        precision=precision,
         out=exchange.empty_sequence(q, own_q.shape[2]),
     )
     return exchange.to_tokens(out, q_shares)

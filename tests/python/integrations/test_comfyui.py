@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from engine_calls import record_engine_calls
+from helpers import on_each_device
 from torch.nn.functional import scaled_dot_product_attention
 
 from skiptile import adaptive
+from skiptile.attention import dense as dense_attention
 from skiptile.integrations.comfyui import AdaptiveAttention, _override
 
 TOKENS, HEADS, HEAD_DIM = 2100, 2, 16
@@ -213,6 +216,79 @@ def test_each_run_logs_its_own_density_and_error(caplog):
     assert "changed nothing" in caplog.records[-1].message
 
 
+def test_precision_is_an_optional_input_whose_default_changes_nothing():
+    ((name, (choices, details)),) = AdaptiveAttention.INPUT_TYPES()["optional"].items()
+    assert (name, choices) == ("precision", [details["default"], "int8"])
+    q, k, v = tensors()
+    forward = self_attention(q, k, v)
+    assert torch.equal(run(forward, precision=details["default"])[0], run(forward)[0])
+
+
+def self_attention(q, k, v, layers=1, **options):
+    """A model that returns each layer's result in q's shape, or STOCK."""
+
+    def forward(attend):
+        given = [x.flatten(2) for x in (q, k, v)]
+        assert attend(given[0], *(x[:, :512] for x in given[1:]), HEADS) is STOCK
+        results = [attend(*given, HEADS, **options) for _ in range(layers)]
+        return [out if out is STOCK else out.view(q.shape) for out in results]
+
+    return forward
+
+
+def tensors_on(device, **sizes):
+    return tensors(**sizes).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+
+
+@on_each_device
+def test_8_bits_alone_need_no_schedule_and_hide_padding(device, caplog):
+    caplog.set_level(logging.INFO)
+    q, k, v = tensors_on(device)
+    real = (torch.arange(TOKENS, device=device) < 2060).view(1, 1, 1, -1)
+    settings = {"value": 1, "dense_steps": 0.2, "dense_layers": 1, "precision": "int8"}
+    expected = dense_attention(q, k, v, mask=real, scale=0.5, precision="int8")
+    for out in run(self_attention(q, k, v, 2, mask=real, scale=0.5), **settings):
+        assert torch.equal(out, expected)
+    assert [message.partition(": ")[2] for message in caplog.messages] == [
+        "dense self-attention ran in 8 bits"
+    ]
+
+
+@on_each_device
+def test_under_a_density_dense_and_sparse_calls_are_in_8_bits(device):
+    q, k, v = tensors_on(device)
+    model = patch(
+        Model(self_attention(q, k, v, 2)), dense_steps=0.5, dense_layers=1, precision="int8"
+    )
+    first, (dense_layer, sparse) = model.sample([2, 1], sample_sigmas=torch.tensor([2.0, 1, 0]))
+    expected = dense_attention(q, k, v, precision="int8")
+    assert all(torch.equal(out, expected) for out in (*first, dense_layer))
+    assert torch.equal(sparse, adaptive.attention(q, k, v, density=0.25, precision="int8"))
+
+
+def test_under_a_tolerance_only_adaptive_attention_may_round(monkeypatch):
+    engine_calls = record_engine_calls(monkeypatch)
+    settings = {"mode": "tolerance", "dense_steps": 0.5, "dense_layers": 1, "precision": "int8"}
+    model = patch(Model(layers(2)), **settings)
+    assert model.sample([2, 1], sample_sigmas=torch.tensor([2.0, 1, 0])) == ["dd", "ds"]
+    assert engine_calls == ["adaptive int8"]
+
+
+def test_the_log_tells_8_bits_from_sparsity(caplog):
+    run(layers(1), dense_layers=1, precision="int8")
+    assert "made nothing sparse" in caplog.messages[-1]
+    assert run(self_attention(*tensors(tokens=100)), value=1, precision="int8") == [STOCK]
+    assert "changed nothing" in caplog.messages[-1]
+
+
+@pytest.mark.compile
+def test_8_bit_layers_compile_as_one_graph():
+    forward = self_attention(*tensors(), 2)
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    settings = {"dense_layers": 1, "precision": "int8"}
+    assert_close(run(compiled, **settings), run(forward, **settings))
+
+
 @pytest.mark.compile
 def test_a_pass_compiles_as_one_graph():
     q, k, v = tensors().flatten(3)
@@ -235,6 +311,7 @@ def test_a_pass_compiles_as_one_graph():
         ({"mode": "tolerance", "value": 1.5}, ValueError, "tolerance is 1.5"),
         ({"dense_steps": 10}, ValueError, "dense_steps is 10"),
         ({"dense_steps": float("nan")}, ValueError, "dense_steps is nan"),
+        ({"precision": "fp4"}, ValueError, "precision is 'fp4'"),
         ({"dense_layers": -1}, ValueError, "dense_layers is -1"),
         ({"dense_layers": 0.5}, TypeError, "dense_layers is 0.5"),
     ],

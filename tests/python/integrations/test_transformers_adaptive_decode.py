@@ -50,7 +50,7 @@ def last_logits(model, tokens, cache, *chunks, mask=None):
 def every_key(monkeypatch):
     """The cache is sketched from `keys` tokens on, but decode takes all, as stock does."""
     decode = adaptive._decode
-    monkeypatch.setattr(adaptive, "_decode", lambda *given: decode(*given[:-2], 4096, given[-1]))
+    monkeypatch.setattr(adaptive, "_decode", lambda *given: decode(*given[:-4], 4096, *given[-3:]))
 
 
 @on_each_device

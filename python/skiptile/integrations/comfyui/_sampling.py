@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from .._adaptive import FEWEST_TOKENS, Budget
-from ._override import Override
+from ._override import NODE_TITLE, Override
 
-NODE_TITLE = "Adaptive Attention (skiptile)"
 _OVERRIDE = "optimized_attention_override"
 _SIGMA_MARGIN = 1.0001  # samplers that work in log(sigma) come back with rounding errors
 
@@ -24,21 +23,26 @@ class Patch:
     budget: Budget
     dense_steps: float
     dense_layers: int
-    _totals: list[Tensor] = field(default_factory=list)  # of each sparse pass in this run
+    _totals: list[Tensor] = field(default_factory=list)  # of each pass in this run
+    _ran_densely_in_8_bits: bool = False
 
     def sample(self, run: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """Runs the sampler, and logs what was sparse."""
+        """Runs the sampler, and logs what was sparse or in 8 bits."""
         self._totals.clear()
+        self._ran_densely_in_8_bits = False
         result = run(*arguments, **keywords)
         count, density, error = sum((x.cpu() for x in self._totals), torch.zeros(3)).tolist()
+        if self._ran_densely_in_8_bits:
+            _log.info("%s: dense self-attention ran in 8 bits", NODE_TITLE)
         if count:
             message = "%s: in the sparse layers, mean density %.3f and mean error %.3f"
             _log.info(message, NODE_TITLE, density / count, error / count)
-        else:
+        elif not (self._ran_densely_in_8_bits and self.budget.is_rounding_alone):
             _log.warning(
-                "%s changed nothing: after the dense steps and layers, ComfyUI's attention "
+                "%s %s: after the dense steps and layers, ComfyUI's attention "
                 "override saw no self-attention of %d tokens or more that it could make sparse",
                 NODE_TITLE,
+                "made nothing sparse" if self._ran_densely_in_8_bits else "changed nothing",
                 FEWEST_TOKENS,
             )
         return result
@@ -62,12 +66,14 @@ class Patch:
         the pass, and finds another node's override wherever that node is in the workflow.
         """
         inputs = x, t, c_concat, c_crossattn, control
-        if self._is_dense_step(t, transformer_options):
+        is_dense = self.budget.is_rounding_alone or self._is_dense_step(t, transformer_options)
+        if is_dense and self.budget.dense_precision is None:
             return run(*inputs, transformer_options, *others, **conditions)
         earlier = transformer_options.get(_OVERRIDE)
-        override = Override(self.budget, self.dense_layers, earlier, x.device)
+        override = Override(self.budget, is_dense, self.dense_layers, earlier, x.device)
         out = run(*inputs, {**transformer_options, _OVERRIDE: override}, *others, **conditions)
         self._totals.append(override.totals)
+        self._ran_densely_in_8_bits |= override.ran_densely_in_8_bits
         return out
 
     def _is_dense_step(self, sigma: Tensor, transformer_options: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ... import _checks
+from ..._checks import Precision
 from .. import _adaptive
 from .._report import Row, Table
 from . import _intercept, _run
@@ -112,6 +113,7 @@ def enable_sparse_attention(
     density: float | None = None,
     dense_steps: int | None = None,
     dense_layers: int | None = None,
+    precision: Precision = None,
 ) -> None:
     """Make a HunyuanVideo, Wan or CogVideoX model attend with `video.attention`.
 
@@ -121,6 +123,7 @@ def enable_sparse_attention(
         density: the share of query-key pairs that a sparse layer computes, in (0, 1].
         dense_steps: how many denoising steps at the start of each video stay dense.
         dense_layers: how many layers at the start of each transformer stay dense.
+        precision: "int8" runs long self-attention in 8 bits, in dense steps and layers too.
     """
     transformers = _transformers(OPERATION, pipe_or_transformer)
     for model, family in transformers:
@@ -133,6 +136,7 @@ def enable_sparse_attention(
     dense_layers = defaults.dense_layers if dense_layers is None else dense_layers
     dense_steps = _checks.integer(OPERATION, "dense_steps", dense_steps, 0)
     dense_layers = _checks.integer(OPERATION, "dense_layers", dense_layers, 0)
+    _checks.precision(OPERATION, precision)
 
     layers = max(len(family.layers(model)) for model, family in transformers)
     if density == 1 or dense_layers >= layers:
@@ -144,7 +148,8 @@ def enable_sparse_attention(
             stacklevel=2,
         )
 
-    schedule = Schedule(dense_steps)  # one for all: a second transformer takes over in mid-video
+    # One for all: a second transformer takes over in mid-video.
+    schedule = Schedule(dense_steps, precision)
     for model, family in transformers:
         _restore(model)
         for index, layer in enumerate(family.layers(model)):
@@ -194,6 +199,7 @@ def enable_adaptive_attention(
     density: float | None = None,
     dense_steps: int | float = 0.2,
     dense_layers: int = 1,
+    precision: Precision = None,
 ) -> None:
     """Make any model run its long self-attention on `adaptive.attention`.
 
@@ -202,15 +208,19 @@ def enable_adaptive_attention(
     Args:
         tolerance: the relative error allowed in each layer's attention; by default 0.05.
         density: in its place, the share of query-key pairs that a layer computes.
-        dense_steps: the denoising steps at the start of each video that stay exact. An int is
+        dense_steps: the denoising steps at the start of each video that stay dense. An int is
             their number, and a float their share.
-        dense_layers: how many of each transformer's first long self-attention layers stay exact.
+        dense_layers: how many of each transformer's first long self-attention layers stay dense.
+        precision: "int8" runs long self-attention in 8 bits, which with `density=1` is the only
+            change. A tolerance covers the rounding, and keeps dense steps and layers exact.
     """
     operation = _run.OPERATION
     models = _denoisers(operation, pipe_or_transformer)
-    budget = _adaptive.checked_budget(operation, tolerance, density)
+    budget = _adaptive.checked_budget(operation, tolerance, density, precision)
     dense_steps = _count_or_share(operation, dense_steps)
     dense_layers = _checks.integer(operation, "dense_layers", dense_layers, 0)
+    if budget.is_rounding_alone:
+        dense_steps = dense_layers = 0  # no step or layer differs from another
     for model in models.values():
         for _, layer in _intercept.attention_layers(model):
             _intercept.check_backend(_stock_processor(layer))

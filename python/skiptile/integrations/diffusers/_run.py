@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import scaled_dot_product_attention
+from ..._checks import Precision
+from ...compat._sdpa import attend_heads_first
 from .. import _adaptive
+from .._precision import precision_for
 from .._report import Tally, reasons_in_words
 from ._steps import StepCounter, Timesteps
 
 OPERATION = "diffusers.enable_adaptive_attention"
-_EXACT = _adaptive.Budget(density=1.0)
 _runs: "weakref.WeakValueDictionary[int, Run]" = weakref.WeakValueDictionary()
 _run_numbers = itertools.count()
 
@@ -87,7 +88,8 @@ class Run:
         return self._layers[-1]
 
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned and self._budget != _EXACT:
+        """At a density of 1 no sparsity was asked for, so only 8 bits can be missed."""
+        if topic not in self._warned and (self._budget.density != 1 or topic == "precision"):
             self._warned.add(topic)
             warnings.warn(f"{OPERATION}: {message}", stacklevel=2)
 
@@ -124,6 +126,8 @@ class Run:
             self._warn_once(
                 "layers", f"no layer can be sparse ({calls}), so the model runs at a density of 1"
             )
+            if self._budget.is_rounding_alone and not self._depths:
+                self._warn_once("precision", f"no layer can run in 8 bits ({calls})")
         elif video.densities:
             video.is_judged = True
             if all(density.min() == 1 for density in video.densities):
@@ -133,8 +137,8 @@ class Run:
                     "sequence is short or nothing can be skipped; raise tolerance or give density",
                 )
 
-    def note_exact(self, layer_handle: Tensor, reason: str) -> None:
-        self._layers[int(layer_handle)].tally.exact[reason] += 1
+    def note_exact(self, layer_handle: Tensor, reason: str, precision: Precision = None) -> None:
+        self._layers[int(layer_handle)].tally.add_dense(reason, precision)
         self._video.exact[reason] += 1
 
     def _reason_to_be_dense(self, layer: Layer, padding: _adaptive.Padding | None) -> str | None:
@@ -151,7 +155,9 @@ class Run:
         if layer.depth < self._dense_layers:
             return "dense_layers"
         self._video.has_sparse_layer = True
-        return "dense_steps" if self._steps.is_dense else None
+        if self._steps.is_dense:
+            return "dense_steps"
+        return "unmeasured" if self._budget.is_rounding_alone and layer.tally.has_measured else None
 
     def attend(
         self,
@@ -164,13 +170,17 @@ class Run:
     ) -> Tensor:
         layer = self._layers[int(layer_handle)]
         padding = _adaptive.padding_of(mask, k.shape[2])
+        precision = precision_for(self._budget.dense_precision, q.shape[2], k.shape[2])
         if reason := self._reason_to_be_dense(layer, padding):
-            self.note_exact(layer_handle, reason)
+            self.note_exact(layer_handle, reason, precision)
         if padding is None:
-            return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        out, report = _adaptive.attend(q, k, v, padding, _EXACT if reason else self._budget, scale)
-        if not reason:
-            layer.tally.add(report)
-            if not self._video.is_judged and len(self._video.densities) < len(self._layers):
-                self._video.densities.append(torch.as_tensor(report.density))
+            return attend_heads_first(
+                OPERATION, q, k, v, mask, q.shape[:2], scale=scale, precision=precision
+            )[0]
+        if reason:
+            return _adaptive.attend_densely(OPERATION, q, k, v, padding, precision, scale)
+        out, report = _adaptive.attend(q, k, v, padding, self._budget, scale)
+        layer.tally.add(report)
+        if not self._video.is_judged and len(self._video.densities) < len(self._layers):
+            self._video.densities.append(torch.as_tensor(report.density))
         return out

@@ -6,11 +6,14 @@ has no Python value to specialise on, and one graph serves every step and every 
 
 import math
 import warnings
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ... import _native, attention, video
+from ..._checks import Precision
+from .._precision import precision_for
 from ._steps import next_step, why_every_step_is_dense
 
 OPERATION = "diffusers.enable_sparse_attention"
@@ -82,6 +85,7 @@ def _attend(
     text_first: bool,
     density: float,
     sink_frames: int,
+    wanted: str | None = None,  # a `Precision`, which a schema cannot name
 ) -> Tensor:
     frames, frame_tokens = int(state[_FRAMES]), int(state[_FRAME_TOKENS])
     if video_tokens != frames * frame_tokens:
@@ -90,6 +94,7 @@ def _attend(
             f"{frames * frame_tokens}; call the model itself, not its forward method, and do not "
             "put back processors that were replaced"
         )
+    precision = precision_for(cast(Precision, wanted), q.shape[1], k.shape[1])
     if not dense_steps or state[_STEP] >= dense_steps:
         layout = video.Layout(frames, frame_tokens, q.shape[1] - video_tokens, text_first)
         sink = sink_frames * frame_tokens
@@ -97,10 +102,17 @@ def _attend(
         _warn_of_another_density(state, layout, density, half_width, sink)
         if half_width < video_tokens:
             return video.attention(
-                q, k, v, layout, half_width=half_width, sink=sink, text_lengths=text_lengths
+                q,
+                k,
+                v,
+                layout,
+                half_width=half_width,
+                sink=sink,
+                text_lengths=text_lengths,
+                precision=precision,
             )
     key_lengths = None if text_lengths is None else video_tokens + text_lengths
-    return attention.dense(q, k, v, key_lengths=key_lengths)
+    return attention.dense(q, k, v, key_lengths=key_lengths, precision=precision)
 
 
 @_attend.register_fake
@@ -111,8 +123,9 @@ def _attend_fake(q: Tensor, *others: object) -> Tensor:
 class Schedule:
     """The grid and the step of the model's current call, shared by its processors."""
 
-    def __init__(self, dense_steps: int) -> None:
+    def __init__(self, dense_steps: int, precision: Precision) -> None:
         self._dense_steps = dense_steps
+        self._precision = precision
         with torch.inference_mode(False):  # an inference tensor could not be updated outside it
             self._state = torch.zeros(_WARNED_OF_DENSITY + 1, dtype=torch.float64, device="cpu")
         self._state[_LAST_TIMESTEP], self._state[_STEP] = -math.inf, -1
@@ -141,5 +154,5 @@ class Schedule:
         """[batch, tokens, heads * head_dim]. Only text that follows the video can have lengths."""
         timing = self._state, self._dense_steps
         mask = video_tokens, text_first, density, sink_frames
-        heads: Tensor = _attend(q, k, v, text_lengths, *timing, *mask)
+        heads: Tensor = _attend(q, k, v, text_lengths, *timing, *mask, self._precision)
         return heads.flatten(2)

@@ -1,6 +1,6 @@
 """skiptile's kernels in transformers models. See docs/transformers.md.
 
-Importing this registers `attn_implementation="skiptile"`.
+Importing this registers `attn_implementation="skiptile"`, and `"skiptile_int8"`.
 """
 
 import functools
@@ -9,19 +9,27 @@ import torch
 import transformers
 
 from ... import _checks
+from ..._checks import Precision
 from ...topk import Config
 from .._adaptive import checked_budget
 from .._report import Table
 from . import _adaptive, _exact, _masks, _rope, _topk
 from ._adaptive_attention import OPERATION
-from ._arguments import EXACT
 
 __all__ = ["disable", "enable_adaptive_attention", "enable_fused_rope", "enable_topk", "report"]
 
-transformers.AttentionInterface.register("skiptile", _exact.attend)
-transformers.AttentionMaskInterface.register(
-    "skiptile", functools.partial(_masks.make_pattern, EXACT)
-)
+
+def _register(name: str, precision: Precision) -> None:
+    operation = f'attn_implementation="{name}"'  # what its errors begin with
+    attend = functools.partial(_exact.attend, operation, precision)
+    transformers.AttentionInterface.register(name, attend)
+    transformers.AttentionMaskInterface.register(
+        name, functools.partial(_masks.make_pattern, operation)
+    )
+
+
+_register("skiptile", None)
+_register("skiptile_int8", "int8")
 
 
 def _module_of(operation: str, target: object) -> torch.nn.Module:
@@ -46,6 +54,7 @@ def enable_adaptive_attention(
     tolerance: float | None = None,
     density: float | None = None,
     keys: int = 2048,
+    precision: Precision = None,
 ) -> None:
     """Make any model, or the one in a pipeline, skip what matters least in long contexts.
 
@@ -57,9 +66,10 @@ def enable_adaptive_attention(
             0.05.
         density: in its place, the share of a prompt's query-key pairs that a layer computes.
         keys: how many of the cached keys a new token attends to.
+        precision: "int8" reads long prompts in 8 bits. A tolerance covers the rounding.
     """
     module = _module_of(OPERATION, model)
-    budget = checked_budget(OPERATION, tolerance, density)
+    budget = checked_budget(OPERATION, tolerance, density, precision)
     keys = _checks.integer(OPERATION, "keys", keys, 1)
     _adaptive.require_support(module)
     _restore_attention(module)

@@ -32,7 +32,7 @@ class Row(NamedTuple):
     calls: int
     density: float
     error: float
-    exact: dict[str, int]  # calls, by the reason that they were exact
+    exact: dict[str, int]  # dense calls by their reason, which ends in "(int8)" if they rounded
     decode_steps: int
 
 

@@ -91,9 +91,10 @@ def _route(call: Call, layer: Layer, cached: SketchedLayer | None) -> torch.Tens
             reason = "cross-attention"
         else:
             return _choose_blocks(call, layer)
+    precision = _exact.precision_of(call, layer.run.budget.dense_precision)
     if not is_dynamo_compiling():
-        layer.tally.exact[reason] += 1
-    return _exact.run(call)
+        layer.tally.add_dense(reason, precision)
+    return _exact.run(call, precision)
 
 
 def _cache_layer_of(layer: Layer, key: torch.Tensor, value: torch.Tensor) -> SketchedLayer | None:
@@ -126,10 +127,11 @@ def _unsupported_feature(call: Call) -> str | None:
 
 def _choose_blocks(call: Call, layer: Layer) -> torch.Tensor:
     k, v, mask, lengths = _exact.held_keys(call.k, call.v, call.pattern.mask, call.pattern.end)
-    tolerance, density = layer.run.budget
+    budget = layer.run.budget
     options: dict[str, Any] = {
-        "tolerance": tolerance,
-        "density": density,
+        "tolerance": budget.tolerance,
+        "density": budget.density,
+        "precision": _exact.precision_of(call, budget.precision),
         "causal": call.pattern.right == 0,
         "key_lengths": lengths,
         "mask": mask,
@@ -157,5 +159,5 @@ def _decode(
     out = q.new_empty((*q.shape[:3], cached.v.shape[3]))
     tables = cached.page_table, cached.lengths, mask
     scale = None if scale is None else float(scale)
-    adaptive._decode(q, *cached.pages, *tables, out, None, layer.run.keys, scale)
+    adaptive._decode(q, *cached.pages, *tables, out, None, layer.run.keys, scale, None, None)
     return out

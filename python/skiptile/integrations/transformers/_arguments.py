@@ -9,8 +9,6 @@ from typing import Any
 
 import transformers
 
-EXACT = 'attn_implementation="skiptile"'  # what the errors of exact attention begin with
-
 _CACHE_NAMES = ("cache", "past_key_values")
 _LAYER_PARAMETERS = {"hidden_states", "position_embeddings", "attention_mask", *_CACHE_NAMES}
 

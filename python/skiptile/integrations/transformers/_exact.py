@@ -1,4 +1,4 @@
-"""The function for transformers' attention interface that is named "skiptile"."""
+"""The function for transformers' attention interface behind "skiptile" and "skiptile_int8"."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,12 +6,18 @@ from typing import Any
 import torch
 
 from ... import attention
-from ._arguments import EXACT
+from ..._checks import Precision
+from .._precision import precision_for
 from ._call import Call, Packing, is_plain, read_call
 from ._pattern import Pattern, sequence_numbers
 
+_UNROUNDED = 0  # `precision=None`, as the engine's operations take it
+
 
 def attend(
+    operation: str,
+    precision: Precision,
+    /,
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -22,10 +28,13 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """It takes the arguments of `read_call`. The result has tokens before heads."""
-    if is_plain(query, key, value, attention_mask, dropout, options):
+    if is_plain(query, key, value, attention_mask, dropout, options) and (
+        precision is None or precision_for(precision, *attention_mask.shape[2:]) is None
+    ):
         return run_plain(query, key, value, attention_mask, scaling), None
-    call = read_call(EXACT, module, query, key, value, attention_mask, dropout, scaling, **options)
-    return call.result(run(call))
+    arguments = module, query, key, value, attention_mask, dropout, scaling
+    call = read_call(operation, *arguments, **options)
+    return call.result(run(call, precision_of(call, precision)))
 
 
 def run_plain(
@@ -35,7 +44,7 @@ def run_plain(
     pattern: Pattern,
     scale: float | None,
 ) -> torch.Tensor:
-    """For a call that `is_plain`. It skips the Python of `attention.dense` too."""
+    """For a call that `is_plain`, in 16 bits. It skips the Python of `attention.dense` too."""
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     mask, lengths = pattern.mask, None
     if pattern.end is not None:
@@ -43,22 +52,37 @@ def run_plain(
     batch, queries, heads, _ = q.shape
     out = q.new_empty((batch, queries, heads, v.shape[3]))
     scale = None if scale is None else float(scale)
-    attention._dense(q, k, v, lengths, out, None, True, scale, -1, -1, None, None, mask)
+    attention._dense(q, k, v, lengths, out, None, True, scale, -1, -1, None, None, mask, _UNROUNDED)
     return out
 
 
-def run(call: Call) -> torch.Tensor:
+def precision_of(call: Call, wanted: Precision) -> Precision:
+    """It goes by one sequence's queries, and by the keys that a query can see."""
+    if wanted is None:
+        return None
+    pattern, queries = call.pattern, call.q.shape[1]
+    keys = pattern.end if isinstance(pattern.end, int) else call.k.shape[1]
+    if call.packing is not None:
+        queries, keys = call.packing.max_seqlen_q, call.packing.max_seqlen_k
+    if pattern.offsets is not None:
+        queries = min(queries, pattern.longest)
+    if pattern.left is not None and pattern.right is not None:
+        keys = min(keys, pattern.left + 1 + pattern.right)
+    return precision_for(wanted, queries, keys)
+
+
+def run(call: Call, precision: Precision) -> torch.Tensor:
     pattern = call.pattern
     if call.packing is None and pattern.offsets is None:
-        return _dense(call)
+        return _dense(call, precision)
     if not call.masks and pattern.mask is None and not isinstance(pattern.end, torch.Tensor):
-        return _varlen(call)
+        return _varlen(call, precision)
     # varlen takes neither a mask nor lengths.
     if pattern.offsets is not None:
         call = call._replace(pattern=replace(pattern, mask=pattern.visible()))
     if call.packing is not None:
         call = call._replace(masks=[*call.masks, _same_sequence(call.q, call.k, call.packing)])
-    return _dense(call)
+    return _dense(call, precision)
 
 
 def _same_sequence(q: torch.Tensor, k: torch.Tensor, packing: Packing) -> torch.Tensor:
@@ -84,7 +108,7 @@ def held_keys(
     return k[:, :end], v[:, :end], None if mask is None else mask[..., :end], None
 
 
-def _dense(call: Call) -> torch.Tensor:
+def _dense(call: Call, precision: Precision) -> torch.Tensor:
     mask = call.pattern.mask
     for other in call.masks:
         mask = other if mask is None else _combined(mask, other)
@@ -102,11 +126,12 @@ def _dense(call: Call) -> torch.Tensor:
         softcap=call.softcap,
         sinks=call.sinks,
         scale=call.scale,
+        precision=precision,
     )
     return out
 
 
-def _varlen(call: Call) -> torch.Tensor:
+def _varlen(call: Call, precision: Precision) -> torch.Tensor:
     pattern, packing = call.pattern, call.packing
     if pattern.offsets is not None:
         offsets = pattern.offsets
@@ -125,5 +150,6 @@ def _varlen(call: Call) -> torch.Tensor:
         softcap=call.softcap,
         sinks=call.sinks,
         scale=call.scale,
+        precision=precision,
     )
     return out.view(*call.q.shape[:3], v.shape[3])
