@@ -7,7 +7,8 @@ Each passage is running text with eight labelled pass keys planted at even steps
 once, which gives the perplexity of the text between them. It then generates each pass key from its
 cache, and must get all five digits right. Adaptive attention runs with its defaults, and with each
 of --densities and --keys. Each of --budgets is spent in three ways: on top-k blocks, on a local
-window, and on a window with the first block.
+window, and on a window with the first block. With --precision, adaptive attention reads the passage
+in 8 bits, and one more setting does so with no sparsity.
 Needs `pip install "skiptile[examples]"`.
 """
 
@@ -120,11 +121,15 @@ class Setting:
 
 def settings(options: argparse.Namespace) -> list[Setting]:
     """A window is a top-k choice in which every block is forced, so it sees as many keys."""
-    every = [Setting("dense", "dense"), Setting("adaptive defaults", "adaptive defaults", {})]
+    every, rounding = [Setting("dense", "dense")], {"precision": options.precision}
+    if options.precision:
+        name = f"dense {options.precision}"
+        every.append(Setting(name, name, {"density": 1, "keys": options.tokens, **rounding}))
+    every.append(Setting("adaptive defaults", "adaptive defaults", rounding))
     for keys in options.keys:
         for density in options.densities:
             name, method = f"adaptive {density}, {keys} keys", f"adaptive, {keys} keys"
-            every.append(Setting(name, method, {"density": density, "keys": keys}))
+            every.append(Setting(name, method, {"density": density, "keys": keys, **rounding}))
     for budget in options.budgets:
         if budget % BLOCK or budget < 4 * BLOCK:
             raise UsageError(f"a budget is {budget}, but must be a multiple of 64 from 256")
@@ -281,7 +286,8 @@ def run(options: argparse.Namespace) -> None:
         {"name": setting.name, "method": setting.method, **score.figures()}
         for setting, score in zip(every, scores, strict=True)
     ]
-    inputs = {name: getattr(options, name) for name in ("model", "tokens", "passages", "device")}
+    names = "model", "tokens", "passages", "device", "precision"
+    inputs = {name: getattr(options, name) for name in names}
     document = {**inputs, "results": results}
     (options.output / "results.json").write_text(json.dumps(document, indent=1))
     title = f"{options.model}, {options.passages} x {options.tokens:,} tokens, on {options.device}"
@@ -300,6 +306,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--passages", type=int, default=1, help="how many (%(default)s)")
     add("--densities", type=float, nargs="*", default=[0.25], help="of adaptive attention (0.25)")
     add("--keys", type=int, nargs="+", default=[512], help="that it gives a new token (512)")
+    add("--precision", choices=["int8"], help="in which it reads a passage (the model's)")
     add("--budgets", type=int, nargs="*", default=[512], help="top-k's keys, or none (512)")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", choices=["cpu", "cuda"], default=device, help="(%(default)s)")

@@ -75,6 +75,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, help="denoising steps; by default, the pipeline's")
     parser.add_argument("--density", type=float, help="by default, the model's")
     parser.add_argument("--dense-steps", type=int, help="by default, the model's")
+    parser.add_argument("--precision", choices=["int8"], help="for videos of 2,048 tokens or more")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--output", type=Path, help="a folder for sparse.gif and dense.gif")
     return parser.parse_args(argv)
@@ -93,7 +94,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             pipe, arguments = tiny_pipeline(options.device, dtype)
             dense_steps = 1 if dense_steps is None else dense_steps
-        enable_sparse_attention(pipe, density=options.density, dense_steps=dense_steps)
+        enable_sparse_attention(
+            pipe, density=options.density, dense_steps=dense_steps, precision=options.precision
+        )
     except (OSError, TypeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
