@@ -17,6 +17,7 @@ JOBS ?= $(shell nproc)
 LOWEST_TESTS = test_arrays or test_bad or test_pytorch or test_process or test_released \
   or test_transformers or test_diffusers or test_compat or test_checkpoint or test_sparse_linear \
   or test_cli or test_prune_command or test_bench_plot or test_docs or test_flash or test_sdpa
+OTHER_ISAS = cpu-baseline or cpu-avx512
 
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8
 CUDA_HEADERS = $(dir $(realpath $(shell command -v nvcc)))../include
@@ -54,7 +55,7 @@ test-lowest: $(VENV)/.has-base
 	$(MAKE) VENV=$(VENV)-lowest $(VENV)-lowest/.has-lowest
 	$(VENV)-lowest/bin/python -m pip install --force-reinstall --no-deps $(BUILD)-lowest/*.whl
 	$(VENV)-lowest/bin/python -m pip check
-	$(subst $(BIN),$(VENV)-lowest/bin,$(PYTEST)) -k '$(LOWEST_TESTS)' $(ARGS)
+	$(subst $(BIN),$(VENV)-lowest/bin,$(PYTEST)) -k '($(LOWEST_TESTS)) and not ($(OTHER_ISAS))' $(ARGS)
 
 wheel: $(VENV)/.has-base
 	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \

@@ -2,6 +2,7 @@
 
     python examples/video_quality.py clip.mp4
     python examples/video_quality.py clip.mp4 --frames 16 --layers 4 --densities 0.1
+    python examples/video_quality.py clip.mp4 --precision int8 --densities 0.1 1
 
 It runs the encoder of V-JEPA 2 (a download of 1.3 GB) with the band of `skiptile.video` and with
 `skiptile.adaptive`, and plots two errors against the speed-up over `attention.dense`:
@@ -24,7 +25,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import av
 import torch
@@ -42,6 +43,7 @@ ATTENTION_NAME = "video_quality"
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Attended = tuple[Tensor, float, float | None]  # the output, its density and any reported error
+Precision = Literal["int8"] | None
 T = TypeVar("T")
 
 
@@ -126,23 +128,24 @@ def token_layout(config: Any, frames: int) -> video.Layout:
     return video.Layout(frames // config.tubelet_size, (config.crop_size // config.patch_size) ** 2)
 
 
-def band_method(layout: video.Layout, density: float) -> Method:
+def band_method(layout: video.Layout, density: float, precision: Precision) -> Method:
     half_width = video.half_width(layout, density)
     outside = max(layout.tokens - half_width, 0)
     covered = 1 - outside * (outside + 1) / layout.tokens**2  # all but two corners of the square
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        return video.attention(q, k, v, layout, half_width=half_width), covered, None
+        out = video.attention(q, k, v, layout, half_width=half_width, precision=precision)
+        return out, covered, None
 
     return Method(BAND, density, attend)
 
 
-def adaptive_method(family: str, setting: float) -> Method:
+def adaptive_method(family: str, setting: float, precision: Precision) -> Method:
     density, tolerance = (setting, None) if family == BY_DENSITY else (None, setting)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Attended:
         out, report = adaptive.attention(
-            q, k, v, density=density, tolerance=tolerance, return_report=True
+            q, k, v, density=density, tolerance=tolerance, precision=precision, return_report=True
         )
         return out, float(report.density), float(report.error)
 
@@ -276,6 +279,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--layers", type=count, help="stop after this many; by default, all")
     add("--densities", type=share, nargs="+", default=[0.05, 0.1, 0.25], help="%(default)s")
     add("--tolerances", type=share, nargs="*", default=[0.05, 0.1], help="%(default)s")
+    add("--precision", choices=["int8"], help="for every method; density 1 then only rounds")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="%(default)s")
     best_device = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", choices=["cpu", "cuda"], default=best_device, help="%(default)s")
@@ -294,9 +298,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.output.mkdir(parents=True, exist_ok=True)
         densities, tolerances = sorted(options.densities), sorted(options.tolerances)
         methods = [
-            *(band_method(layout, density) for density in densities),
-            *(adaptive_method(BY_DENSITY, density) for density in densities),
-            *(adaptive_method(BY_TOLERANCE, tolerance) for tolerance in tolerances),
+            *(band_method(layout, density, options.precision) for density in densities),
+            *(adaptive_method(BY_DENSITY, density, options.precision) for density in densities),
+            *(
+                adaptive_method(BY_TOLERANCE, tolerance, options.precision)
+                for tolerance in tolerances
+            ),
         ]
         on_device = encoder.to(options.device), clip.to(options.device)
         results = measure(partial(encode, *on_device, getattr(torch, options.dtype)), methods)

@@ -7,6 +7,7 @@
 
 #include "skiptile/context.h"
 #include "skiptile/error.h"
+#include "skiptile/precision.h"
 #include "skiptile/tensor.h"
 
 namespace skiptile::adaptive {
@@ -26,6 +27,7 @@ struct Options {
   std::optional<float> scale = {};         // by default 1 / sqrt(head_dim)
   std::optional<Report> report = {};
   bool causal = false;  // the last query stands at the last of a sequence's keys
+  Precision precision = Precision::kDefault;  // its rounding counts towards a tolerance
 };
 
 size_t workspace_bytes(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -53,7 +55,9 @@ struct DecodeOptions {
   int64_t keys = 2048;              // that each kv head attends to
   std::optional<Tensor> mask = {};  // bool [batch or 1, 1, 1, n]; false, or past n, hides a key
   std::optional<float> scale = {};
-  std::optional<Tensor> lse = {};  // fp32 [batch, heads, new tokens]
+  std::optional<Tensor> lse = {};      // fp32 [batch, heads, new tokens]
+  std::optional<Tensor> k_scale = {};  // for e4m3 pages, as in attention::PagedOptions
+  std::optional<Tensor> v_scale = {};
 };
 
 size_t decode_workspace_bytes(const Tensor& q, const PagedCache& cache, const Tensor& page_table,

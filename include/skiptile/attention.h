@@ -7,6 +7,7 @@
 
 #include "skiptile/context.h"
 #include "skiptile/error.h"
+#include "skiptile/precision.h"
 #include "skiptile/tensor.h"
 
 namespace skiptile::attention {
@@ -27,6 +28,7 @@ struct DenseOptions {
   std::optional<Tensor> sinks = {};   // [heads]: one more logit in each row, whose value is zero
   // Broadcasts to [batch, heads, queries, keys]. bool shows keys; fp32 or q's dtype adds to logits.
   std::optional<Tensor> mask = {};
+  Precision precision = Precision::kDefault;
 };
 
 struct BlockSparseOptions {
@@ -38,10 +40,16 @@ struct BlockSparseOptions {
   std::optional<float> softcap = {};
   std::optional<Tensor> sinks = {};
   std::optional<Tensor> key_lengths = {};
+  Precision precision = Precision::kDefault;
 };
 
 // What dense() and block_sparse() need for these tensors.
 size_t workspace_bytes(const Tensor& q, const Tensor& k);
+
+// What Precision::kInt8 needs on top of that, or with a packed batch's number of `sequences` on top
+// of varlen_workspace_bytes().
+size_t int8_workspace_bytes(const Tensor& q, const Tensor& k, const Tensor& v,
+                            int64_t sequences = 0);
 
 void dense(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
            const Tensor& out, Workspace workspace, const DenseOptions& options = {});
@@ -66,6 +74,7 @@ struct VarlenOptions {
   SlidingWindow window = {};
   std::optional<float> softcap = {};
   std::optional<Tensor> sinks = {};
+  Precision precision = Precision::kDefault;
 };
 
 size_t varlen_workspace_bytes(const Tensor& q, const Tensor& k, const Sequences& sequences);
@@ -85,13 +94,16 @@ struct PagedOptions {
   // With these, q, out and lse are packed, as in varlen().
   std::optional<Tensor> cu_seqlens_q = {};
   std::optional<int64_t> max_seqlen_q = {};
+  // For e4m3 pages: fp32, one value or one for each kv head. They multiply what the pages hold.
+  std::optional<Tensor> k_scale = {};
+  std::optional<Tensor> v_scale = {};
 };
 
 size_t paged_workspace_bytes(const Tensor& q, const Tensor& k_pages, const Tensor& page_table,
                              const PagedOptions& options = {});
 
-// Pages are [pages, page_size, kv_heads, head_dim], and page_table is [batch, width]. `lengths` is
-// [batch] and counts the new tokens; 0 marks a padding slot.
+// Pages are [pages, page_size, kv_heads, head_dim], in q's dtype or e4m3. page_table is
+// [batch, width]. `lengths` is [batch] and counts the new tokens; 0 marks a padding slot.
 void paged(const Context& context, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
            const Tensor& page_table, const Tensor& lengths, const Tensor& out, Workspace workspace,
            const PagedOptions& options = {});

@@ -59,6 +59,10 @@ struct CacheWrite {
   Tensor k_pages;  // [pages, page_size, kv_heads, head_dim]
   Tensor v_pages;
   Tensor slots;  // q's token shape: page * page_size + row, or -1 for none
+  // For e4m3 pages, which receive k / k_scale and v / v_scale: fp32, one value or one for each
+  // head.
+  std::optional<Tensor> k_scale = {};
+  std::optional<Tensor> v_scale = {};
 };
 
 // Normalises q and k, rotates them as apply() does if there are tables, and fills the cache.

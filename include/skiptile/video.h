@@ -6,6 +6,7 @@
 
 #include "skiptile/context.h"
 #include "skiptile/error.h"
+#include "skiptile/precision.h"
 #include "skiptile/tensor.h"
 
 namespace skiptile::video {
@@ -34,10 +35,11 @@ struct Options {
   // After placement, video query i sees video key j if |i - j| < half_width or j < sink.
   int64_t half_width = 0;
   int64_t sink = 0;
-  std::optional<Tensor> text_lengths = {};  // [batch]; no query sees the text keys after them
-  std::optional<float> scale = {};          // by default 1 / sqrt(head_dim)
-  int64_t samples = 64;                     // queries that the profile judges each head on
-  uint64_t seed = 0;                        // for drawing them
+  std::optional<Tensor> text_lengths = {};    // [batch]; no query sees the text keys after them
+  std::optional<float> scale = {};            // by default 1 / sqrt(head_dim)
+  int64_t samples = 64;                       // queries that the profile judges each head on
+  uint64_t seed = 0;                          // for drawing them
+  Precision precision = Precision::kDefault;  // of attention(); the profile keeps its own
 };
 
 size_t profile_workspace_bytes(const Tensor& q, const Layout& layout, const Options& options);

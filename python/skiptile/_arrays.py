@@ -82,6 +82,17 @@ def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
         return unallocated(like, shape, kind, error)
 
 
+def page_scale(like: AnyArray, scale: "AnyArray | float | None") -> "AnyArray | None":
+    """A number as fp32 on the device of `like`. The library checks anything else."""
+    if not isinstance(scale, (int, float)):
+        return scale
+    if isinstance(like, np.ndarray):
+        return np.full(1, scale, np.float32)
+    return (
+        like.new_full((1,), scale, dtype=torch.float32) if isinstance(like, ARRAY_TYPES) else None
+    )
+
+
 def empty_like(like: Array) -> Array:
     """As `empty`, with the dimensions in the order that those of `like` have in memory."""
     try:

@@ -2,12 +2,14 @@
 
 import numbers
 import operator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ._arrays import HAS_TORCH
 
 if HAS_TORCH:
     import torch
+
+Precision: TypeAlias = Literal["int8"] | None
 
 _INTEGER_TYPES = (int, torch.SymInt) if HAS_TORCH else (int,)
 
@@ -54,3 +56,12 @@ def instance(operation: str, name: str, value: object, kind: type) -> None:
         raise TypeError(
             f"{operation}: {name} is a {type(value).__name__}, but must be a {kind.__name__}"
         )
+
+
+def precision(operation: str, value: object) -> int:
+    """The number of the C++ `Precision` that a `precision` argument names."""
+    if value is None:
+        return 0
+    if not isinstance(value, str) or value != "int8":
+        raise ValueError(f"{operation}: precision is {value!r}, but must be None or 'int8'")
+    return 1

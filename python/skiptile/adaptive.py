@@ -3,7 +3,8 @@
 from typing import Literal, NamedTuple, overload
 
 from . import _checks
-from ._arrays import ARRAY_TYPES, AnyArray, Array, empty, shape_of
+from ._arrays import ARRAY_TYPES, AnyArray, Array, empty, page_scale, shape_of
+from ._checks import Precision
 from ._dispatch import define
 from .attention import _results
 
@@ -15,7 +16,7 @@ _attention = define(
     "adaptive.attention",
     "adaptive_attention(Tensor q, Tensor k, Tensor v, Tensor? key_lengths, Tensor? mask, "
     "Tensor(a!) out, Tensor(b!)? densities, Tensor(c!)? errors, float? tolerance, float? density, "
-    "float? scale, bool causal=False) -> ()",
+    "float? scale, bool causal=False, int precision=0) -> ()",
 )
 _update_sketch = define(
     "adaptive.update_sketch_",
@@ -30,8 +31,8 @@ _append = define(
 _decode = define(
     "adaptive.decode",
     "adaptive_decode(Tensor q, Tensor k, Tensor v, Tensor sketch, Tensor page_table, "
-    "Tensor lengths, Tensor? mask, Tensor(a!) out, Tensor(b!)? lse, SymInt keys, float? scale) "
-    "-> ()",
+    "Tensor lengths, Tensor? mask, Tensor(a!) out, Tensor(b!)? lse, SymInt keys, float? scale, "
+    "Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
 )
 
 
@@ -54,6 +55,7 @@ def attention(
     key_lengths: AnyArray | None = ...,
     mask: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_report: Literal[False] = ...,
     out: Array | None = ...,
 ) -> Array: ...
@@ -69,6 +71,7 @@ def attention(
     key_lengths: AnyArray | None = ...,
     mask: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_report: Literal[True],
     out: Array | None = ...,
 ) -> tuple[Array, Report]: ...
@@ -83,6 +86,7 @@ def attention(
     key_lengths: AnyArray | None = None,
     mask: AnyArray | None = None,
     scale: float | None = None,
+    precision: Precision = None,
     return_report: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Report]:
@@ -91,9 +95,10 @@ def attention(
     Tensors, `causal` and `key_lengths` are as in `attention.dense`. `tolerance` is the relative
     error allowed in each batch entry, by default 0.05. `density`, in its place, is the share of the
     visible (query, key) pairs to compute exactly. A boolean `mask` [batch or 1, 1, 1, keys] hides
-    padding. Short inputs run exactly.
+    padding. Short inputs run densely. With `precision="int8"`, the rounding counts as error.
     """
     operation = "adaptive.attention"
+    code = _checks.precision(operation, precision)
     shape: tuple[int, ...] = shape_of(operation, "q", q, 4)
     if out is None:
         out = empty(q, (*shape[:-1], shape_of(operation, "v", v, 4)[-1]))
@@ -103,7 +108,7 @@ def attention(
     density = _checks.optional_real(operation, "density", density)
     scale = _checks.optional_real(operation, "scale", scale)
     _attention(
-        q, k, v, key_lengths, mask, out, densities, errors, tolerance, density, scale, causal
+        q, k, v, key_lengths, mask, out, densities, errors, tolerance, density, scale, causal, code
     )
     return out if densities is None or errors is None else (out, Report(densities, errors))
 
@@ -165,6 +170,8 @@ def decode(
     *,
     keys: int = ...,
     mask: AnyArray | None = ...,
+    k_scale: AnyArray | float | None = ...,
+    v_scale: AnyArray | float | None = ...,
     scale: float | None = ...,
     return_lse: Literal[False] = ...,
     out: Array | None = ...,
@@ -178,6 +185,8 @@ def decode(
     *,
     keys: int = ...,
     mask: AnyArray | None = ...,
+    k_scale: AnyArray | float | None = ...,
+    v_scale: AnyArray | float | None = ...,
     scale: float | None = ...,
     return_lse: Literal[True],
     out: Array | None = ...,
@@ -190,6 +199,8 @@ def decode(
     *,
     keys: int = 2048,
     mask: AnyArray | None = None,
+    k_scale: AnyArray | float | None = None,
+    v_scale: AnyArray | float | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     out: Array | None = None,
@@ -197,12 +208,14 @@ def decode(
     """`attention.paged` on the `keys` keys of each kv head that the sketch scores highest.
 
     q is [batch, new tokens, heads, head_dim], with at most 64 new tokens. A boolean `mask`
-    [batch or 1, 1, 1, n] hides the keys where it is false, and those past n.
+    [batch or 1, 1, 1, n] hides the keys where it is false, and those past n. `k_scale` and
+    `v_scale` are for pages in float8_e4m3fn, as in `attention.paged`.
     """
     operation = "adaptive.decode"
     _checks.instance(operation, "cache", cache, PagedCache)
     keys = _checks.integer(operation, "keys", keys, 1)
     scale = _checks.optional_real(operation, "scale", scale)
     out, lse = _results(operation, q, cache.v, out, return_lse, v_name="cache.v")
-    _decode(q, *cache, page_table, lengths, mask, out, lse, keys, scale)
+    scales = page_scale(q, k_scale), page_scale(q, v_scale)
+    _decode(q, *cache, page_table, lengths, mask, out, lse, keys, scale, *scales)
     return out if lse is None else (out, lse)

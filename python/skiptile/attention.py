@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias, overload
 
 from . import _checks
-from ._arrays import AnyArray, Array, dtype_name, empty, shape_of
+from ._arrays import AnyArray, Array, dtype_name, empty, page_scale, shape_of
+from ._checks import Precision
 from ._dispatch import define
 
 __all__ = ["block_sparse", "dense", "merge", "paged", "varlen"]
@@ -21,22 +22,24 @@ _RESULTS = "Tensor(a!) out, Tensor(b!)? lse, bool causal, float? scale"
 _RULES = "SymInt left=-1, SymInt right=-1, float? softcap=None, Tensor? sinks=None"
 _dense = define(
     "attention.dense",
-    f"attention_dense({_QKV}, Tensor? key_lengths, {_RESULTS}, {_RULES}, Tensor? mask=None) -> ()",
+    f"attention_dense({_QKV}, Tensor? key_lengths, {_RESULTS}, {_RULES}, Tensor? mask=None, "
+    "int precision=0) -> ()",
 )
 _block_sparse = define(
     "attention.block_sparse",
     f"attention_block_sparse({_QKV}, Tensor block_mask, {_RESULTS}, int block_size, {_RULES}, "
-    "Tensor? key_lengths=None) -> ()",
+    "Tensor? key_lengths=None, int precision=0) -> ()",
 )
 _varlen = define(
     "attention.varlen",
     f"attention_varlen({_QKV}, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, "
-    f"SymInt max_seqlen_k, {_RESULTS}, {_RULES}) -> ()",
+    f"SymInt max_seqlen_k, {_RESULTS}, {_RULES}, int precision=0) -> ()",
 )
 _paged = define(
     "attention.paged",
     "attention_paged(Tensor q, Tensor k_pages, Tensor v_pages, Tensor page_table, Tensor lengths, "
-    f"Tensor? cu_seqlens_q, SymInt? max_seqlen_q, {_RESULTS}, {_RULES}) -> ()",
+    f"Tensor? cu_seqlens_q, SymInt? max_seqlen_q, {_RESULTS}, {_RULES}, "
+    "Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
 )
 _merge = define(
     "attention.merge",
@@ -94,6 +97,7 @@ def dense(
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[False] = ...,
     out: Array | None = ...,
 ) -> Array: ...
@@ -110,6 +114,7 @@ def dense(
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[True],
     out: Array | None = ...,
 ) -> tuple[Array, Array]: ...
@@ -125,6 +130,7 @@ def dense(
     softcap: float | None = None,
     sinks: AnyArray | None = None,
     scale: float | None = None,
+    precision: Precision = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -135,13 +141,14 @@ def dense(
     keys]: a boolean one shows keys, and a floating one is added to the logits. `softcap=c` makes a
     logit c * tanh(logit / c). `sinks` is [heads]: one more logit in each row, whose value is zero.
     `scale` defaults to 1 / sqrt(head_dim). `return_lse` also returns the log-sum-exp, fp32 [batch,
-    heads, tokens].
+    heads, tokens]. `precision="int8"` multiplies in 8 bits: see docs/precision.md.
     """
     operation = "attention.dense"
+    code = _checks.precision(operation, precision)
     scale = _checks.optional_real(operation, "scale", scale)
     rules = _rules(operation, window, softcap)
     out, lse = _results(operation, q, v, out, return_lse)
-    _dense(q, k, v, key_lengths, out, lse, causal, scale, *rules, sinks, mask)
+    _dense(q, k, v, key_lengths, out, lse, causal, scale, *rules, sinks, mask, code)
     return out if lse is None else (out, lse)
 
 
@@ -160,6 +167,7 @@ def varlen(
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[False] = ...,
     out: Array | None = ...,
 ) -> Array: ...
@@ -178,6 +186,7 @@ def varlen(
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[True],
     out: Array | None = ...,
 ) -> tuple[Array, Array]: ...
@@ -195,6 +204,7 @@ def varlen(
     softcap: float | None = None,
     sinks: AnyArray | None = None,
     scale: float | None = None,
+    precision: Precision = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -204,13 +214,14 @@ def varlen(
     [heads, total queries]. The other arguments are those of `dense`.
     """
     operation = "attention.varlen"
+    code = _checks.precision(operation, precision)
     scale = _checks.optional_real(operation, "scale", scale)
     rules = _rules(operation, window, softcap)
     most_queries = _checks.integer(operation, "max_seqlen_q", max_seqlen_q, 0)
     most_keys = _checks.integer(operation, "max_seqlen_k", max_seqlen_k, 0)
     out, lse = _results(operation, q, v, out, return_lse, rank=3, v_rank=3)
     sequences = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
-    _varlen(q, k, v, *sequences, out, lse, causal, scale, *rules, sinks)
+    _varlen(q, k, v, *sequences, out, lse, causal, scale, *rules, sinks, code)
     return out if lse is None else (out, lse)
 
 
@@ -224,11 +235,14 @@ def paged(
     *,
     cu_seqlens_q: AnyArray | None = ...,
     max_seqlen_q: int | None = ...,
+    k_scale: AnyArray | float | None = ...,
+    v_scale: AnyArray | float | None = ...,
     causal: bool = ...,
     window: Window | None = ...,
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[False] = ...,
     out: Array | None = ...,
 ) -> Array: ...
@@ -242,11 +256,14 @@ def paged(
     *,
     cu_seqlens_q: AnyArray | None = ...,
     max_seqlen_q: int | None = ...,
+    k_scale: AnyArray | float | None = ...,
+    v_scale: AnyArray | float | None = ...,
     causal: bool = ...,
     window: Window | None = ...,
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[True],
     out: Array | None = ...,
 ) -> tuple[Array, Array]: ...
@@ -259,11 +276,14 @@ def paged(
     *,
     cu_seqlens_q: AnyArray | None = None,
     max_seqlen_q: int | None = None,
+    k_scale: AnyArray | float | None = None,
+    v_scale: AnyArray | float | None = None,
     causal: bool = True,
     window: Window | None = None,
     softcap: float | None = None,
     sinks: AnyArray | None = None,
     scale: float | None = None,
+    precision: Precision = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -271,9 +291,15 @@ def paged(
 
     `page_table` is [batch, width]. `lengths` counts each sequence's keys, the new tokens' included;
     0 marks a padding slot. q holds the new tokens: batched, or with `cu_seqlens_q` packed as in
-    `varlen`. The other arguments are those of `dense`.
+    `varlen`. Pages in float8_e4m3fn are multiplied by `k_scale` and `v_scale`: a number, or fp32
+    with one value or one for each kv head. The other arguments are those of `dense`.
     """
     operation = "attention.paged"
+    if precision is not None:
+        raise ValueError(
+            f"{operation}: precision is {precision!r}, but must be None; "
+            "for 8 bits, keep the pages in float8_e4m3fn"
+        )
     scale = _checks.optional_real(operation, "scale", scale)
     rules = _rules(operation, window, softcap)
     if max_seqlen_q is not None:
@@ -281,7 +307,8 @@ def paged(
     rank = 4 if cu_seqlens_q is None else 3
     out, lse = _results(operation, q, v_pages, out, return_lse, rank, v_name="v_pages")
     sequences = page_table, lengths, cu_seqlens_q, max_seqlen_q
-    _paged(q, k_pages, v_pages, *sequences, out, lse, causal, scale, *rules, sinks)
+    scales = page_scale(q, k_scale), page_scale(q, v_scale)
+    _paged(q, k_pages, v_pages, *sequences, out, lse, causal, scale, *rules, sinks, *scales)
     return out if lse is None else (out, lse)
 
 
@@ -299,6 +326,7 @@ def block_sparse(
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[False] = ...,
     out: Array | None = ...,
 ) -> Array: ...
@@ -316,6 +344,7 @@ def block_sparse(
     softcap: float | None = ...,
     sinks: AnyArray | None = ...,
     scale: float | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[True],
     out: Array | None = ...,
 ) -> tuple[Array, Array]: ...
@@ -332,6 +361,7 @@ def block_sparse(
     softcap: float | None = None,
     sinks: AnyArray | None = None,
     scale: float | None = None,
+    precision: Precision = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -341,11 +371,12 @@ def block_sparse(
     other arguments are those of `dense`.
     """
     operation = "attention.block_sparse"
+    code = _checks.precision(operation, precision)
     scale = _checks.optional_real(operation, "scale", scale)
     rules = _rules(operation, window, softcap)
     out, lse = _results(operation, q, v, out, return_lse)
     _block_sparse(
-        q, k, v, block_mask, out, lse, causal, scale, block_size, *rules, sinks, key_lengths
+        q, k, v, block_mask, out, lse, causal, scale, block_size, *rules, sinks, key_lengths, code
     )
     return out if lse is None else (out, lse)
 

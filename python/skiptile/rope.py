@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from . import _checks, _native
-from ._arrays import ARRAY_TYPES, AnyArray, Array, empty, not_an_array, shape_of
+from ._arrays import ARRAY_TYPES, AnyArray, Array, empty, not_an_array, page_scale, shape_of
 from ._dispatch import constant_when_compiled, define
 
 __all__ = ["apply_", "axis_map", "gather_decode", "gather_prefill", "norm_apply_"]
@@ -18,7 +18,7 @@ _norm_apply = define(
     "rope_norm_apply(Tensor(a!) q, Tensor(b!)? k, Tensor? q_weight, Tensor? k_weight, float eps, "
     "bool across_heads, float weight_offset, Tensor? cos_sin, Tensor? sin, Tensor? positions, "
     "int[]? axes, Tensor? axes_tensor, str pairing, Tensor? v, Tensor(c!)? k_pages, "
-    "Tensor(d!)? v_pages, Tensor? slots) -> ()",
+    "Tensor(d!)? v_pages, Tensor? slots, Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
 )
 _prefill_rows = define(
     "rope.gather_prefill", "rope_prefill_rows(Tensor cache, Tensor lengths) -> SymInt"
@@ -101,6 +101,8 @@ def norm_apply_(
     v: AnyArray | None = None,
     cache: Sequence[AnyArray] | None = None,
     slots: AnyArray | None = None,
+    k_scale: AnyArray | float | None = None,
+    v_scale: AnyArray | float | None = None,
 ) -> None:
     """RMSNorm and then `apply_`, in place and in one pass; k and v may also go to a paged cache.
 
@@ -110,6 +112,8 @@ def norm_apply_(
         cos_sin: as for `apply_`. None leaves the rotation out.
         v, cache, slots: v is like k. `cache` is a `topk.PagedCache`, or its (k, v). `slots` has
             q's token shape and holds page * page_size + row, or -1 for a token that is not stored.
+        k_scale, v_scale: for pages in float8_e4m3fn, which receive k / k_scale and v / v_scale.
+            Each is a number, or fp32 with one value or one for each kv head.
     """
     sin = k_pages = v_pages = axes_tensor = None
     if isinstance(cos_sin, (tuple, list)):
@@ -125,7 +129,8 @@ def norm_apply_(
         k_pages, v_pages = cache[0], cache[1]
     norm = q_weight, k_weight, eps, across_heads, weight_offset
     rotation = cos_sin, sin, positions, axes, axes_tensor, pairing
-    _norm_apply(q, k, *norm, *rotation, v, k_pages, v_pages, slots)
+    scales = page_scale(q, k_scale), page_scale(q, v_scale)
+    _norm_apply(q, k, *norm, *rotation, v, k_pages, v_pages, slots, *scales)
 
 
 def gather_prefill(

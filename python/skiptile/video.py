@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from . import _checks, _native
 from ._arrays import AnyArray, Array, empty, empty_like, shape_of
+from ._checks import Precision
 from ._dispatch import constant_when_compiled, define
 
 __all__ = ["Layout", "attention", "half_width", "place", "profile", "restore"]
@@ -23,7 +24,8 @@ _profile = define(
 )
 _attention = define(
     "video.attention",
-    f"video_attention({_INPUTS}, Tensor? head_kinds, Tensor(a!) out, {_LAYOUT}, {_OPTIONS}) -> ()",
+    f"video_attention({_INPUTS}, Tensor? head_kinds, Tensor(a!) out, {_LAYOUT}, {_OPTIONS}, "
+    "int precision=0) -> ()",
 )
 
 
@@ -153,6 +155,7 @@ def attention(
     scale: float | None = None,
     samples: int = 64,
     seed: int = 0,
+    precision: Precision = None,
     out: Array | None = None,
 ) -> Array:
     """Sparse attention over a video and its text, with tokens in their original order.
@@ -164,10 +167,12 @@ def attention(
         text_lengths: [batch]; every query sees that many text keys. By default, all of them.
         head_kinds: [batch, heads], as for `place`. By default, `profile` chooses them with
             `samples` and `seed`.
+        precision: "int8" multiplies in 8 bits, as in `attention.dense`.
     """
     fields = _fields("video.attention", layout)
     options = _options("video.attention", half_width, sink, scale, samples, seed)
+    code = _checks.precision("video.attention", precision)
     if out is None:
         out = empty(q, shape_of("video.attention", "q", q, 4))
-    _attention(q, k, v, text_lengths, head_kinds, out, *fields, *options)
+    _attention(q, k, v, text_lengths, head_kinds, out, *fields, *options, code)
     return out

@@ -1,6 +1,6 @@
 #include "skiptile/adaptive.h"
 
-#include "adaptive/request.h"
+#include "adaptive/attend/rounding.h"
 #include "adaptive/sample/samples.h"
 #include "core/backend.h"
 
@@ -17,7 +17,6 @@ constexpr int kLeastGpuKeysForTolerance = 12288;
 constexpr double kLeastGpuFlopsForTolerance = 5e11;
 constexpr int64_t kMostCausalRanks = 96 << 20;  // which keeps the workspace under 1 GiB
 constexpr int kLeastChunkTiles = 2 * kLeastQueriesForTolerance / kTileQueries;
-constexpr DType kBoolOnly[] = {DType::kBool};
 
 namespace exact = skiptile::attention;
 
@@ -56,6 +55,11 @@ int least_keys(const Tensor& q, const Shape& shape, const Options& options) {
   return greater(kLeastGpuKeysForTolerance, static_cast<int>(keys));
 }
 
+// A call that is too short to choose is too short to measure its rounding against a tolerance.
+Precision precision_when_dense(const Options& options) {
+  return options.density ? options.precision : Precision::kDefault;
+}
+
 Tensor entry_of(const Tensor& tensor, int batch) { return tensor.slice(0, batch, batch + 1); }
 
 // The table of a causal call's ranks would grow with the square of its length, so its queries go in
@@ -84,12 +88,25 @@ Request request_for(const Checker& check, const Tensor& q, const Tensor& k, cons
   task.later_queries = later_queries;
   task.density = options.density.value_or(0);
   task.tolerance = tolerance_of(options);
+  task.quantises = options.precision == Precision::kInt8;
   return request;
+}
+
+Request whole_entry(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                    int batch, const Options& options) {
+  return request_for(check, entry_of(q, batch), entry_of(k, batch), entry_of(v, batch),
+                     {0, static_cast<int>(q.size(1))}, options);
 }
 
 size_t bytes_for(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                  const Shape& shape, const Options& options) {
-  if (shape.keys < least_keys(q, shape, options)) return exact::workspace_bytes(q, k);
+  if (shape.keys < least_keys(q, shape, options)) {
+    if (precision_when_dense(options) == Precision::kDefault) return exact::workspace_bytes(q, k);
+    const size_t bytes = exact::workspace_bytes(q, k) + exact::int8_workspace_bytes(q, k, v);
+    return shape.empty()
+               ? bytes
+               : greater(bytes, rounding_workspace_bytes(whole_entry(check, q, k, v, 0, options)));
+  }
   const Pieces chunks = chunks_of(shape, options);
   size_t bytes = 0;
   for (int chunk = 0; chunk < chunks.count(); ++chunk) {
@@ -155,6 +172,27 @@ void add_options(Request& request, const Options& options, int batch) {
   }
 }
 
+void attend_densely(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                    const Tensor& out, Workspace workspace, const Options& options) {
+  const Context& context = check.context();
+  const Precision precision = precision_when_dense(options);
+  exact::dense(context, q, k, v, out, workspace,
+               {.causal = options.causal,
+                .key_lengths = options.key_lengths,
+                .scale = options.scale,
+                .mask = options.mask,
+                .precision = precision});
+  if (!options.report) return;
+  report_exact(context, *options.report);
+  if (precision == Precision::kDefault || out.elements() == 0) return;
+  for (int batch = 0; batch < q.size(0); ++batch) {
+    Request request = whole_entry(check, q, k, v, batch, options);
+    add_options(request, options, batch);
+    if (options.key_lengths) request.dense.key_lengths = entry_of(*options.key_lengths, batch);
+    measure_rounding(context, request, request.dense, workspace, request.task.reported_error);
+  }
+}
+
 void attend_chunk(const Context& context, const Request& request, Totals& totals) {
   if (!context.device.is_cuda()) return attend_on_cpu(context, request, totals);
   const gpu::DeviceGuard guard(context.device);  // throws in a CPU-only build
@@ -199,13 +237,7 @@ void attend_and_show(const Context& context, const Tensor& q, const Tensor& k, c
   if (choice) check_choice(check, shape, options.causal, *choice);
 
   if (shape.keys < least_keys(q, shape, options)) {
-    exact::dense(context, q, k, v, out, workspace,
-                 {.causal = options.causal,
-                  .key_lengths = options.key_lengths,
-                  .scale = options.scale,
-                  .mask = options.mask});
-    if (options.report) report_exact(context, *options.report);
-    return;
+    return attend_densely(check, q, k, v, out, workspace, options);
   }
   const Pieces chunks = chunks_of(shape, options);
   for (int batch = 0; batch < shape.batch; ++batch) {

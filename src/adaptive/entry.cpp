@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "adaptive/attend/rounding.h"
 #include "core/backend.h"
 
 namespace skiptile::adaptive {
 namespace {
 
-size_t lay_out(Entry& entry, void* memory) {
-  Cutter cut(memory);
+void cut_for_steps(Entry& entry, Cutter& cut) {
   const Shape& shape = entry.shape;
   const int64_t heads = shape.heads;
   const int64_t kv_heads = shape.kv_heads;
@@ -20,7 +20,7 @@ size_t lay_out(Entry& entry, void* memory) {
   if (entry.causal) {
     cut(entry.shown, blocks);
     cut(entry.logs, entry.slabs().size * Slab::logs_per_tile(shape));
-    return cut.bytes();
+    return;
   }
   const int64_t placed =
       kv_heads * (shape.keys + ceil_div(shape.keys, kRunKeys)) * size_of(entry.dtype);
@@ -30,7 +30,28 @@ size_t lay_out(Entry& entry, void* memory) {
   cut(entry.placed_k, placed * shape.head_dim);
   cut(entry.placed_v, placed * shape.value_dim);
   cut(entry.spreads, kv_heads * blocks);
-  return cut.bytes();
+}
+
+struct Layout {
+  size_t bytes;
+  Workspace for_dense;  // which overlaps what the steps keep
+};
+
+Layout lay_out(Entry& entry, const Request& request, void* memory) {
+  Cutter cut(memory);
+  if (entry.takes_near_keys_apart())
+    cut(entry.near_lse, int64_t{entry.shape.heads} * entry.shape.queries);
+  Cutter cut_for_dense = cut;
+  char* for_dense = nullptr;
+  const size_t dense_bytes = request.dense_workspace_bytes();
+  cut_for_dense(for_dense, static_cast<int64_t>(dense_bytes));
+  cut_for_steps(entry, cut);
+  if (entry.quantises) {
+    Shape placed = entry.shape;
+    if (!entry.causal) placed.keys += ceil_div(placed.keys, kRunKeys);
+    entry.quantised = attention::cut_quantised_keys(cut, request.q.device, placed);
+  }
+  return {greater(cut.bytes(), cut_for_dense.bytes()), {for_dense, dense_bytes}};
 }
 
 void find_real_keys(Entry& entry, int length) {
@@ -69,20 +90,31 @@ void show(const Entry& entry, const ChoiceView& choice) {
 
 size_t cpu_workspace_bytes(const Request& request) {
   Entry entry{request.task};
-  return greater(lay_out(entry, nullptr), attention::workspace_bytes(request.q, request.k));
+  return lay_out(entry, request, nullptr).bytes;
 }
 
 void attend_on_cpu(const Context& context, const Request& request, Totals& totals) {
   Outcome outcome;
   Entry entry{request.task};
   entry.outcome = &outcome;
-  lay_out(entry, request.workspace.data);
+  const Workspace for_dense = lay_out(entry, request, request.workspace.data).for_dense;
   const int length = entry.length();
+  if (entry.quantises && (entry.tolerance > 0 || entry.reported_error != nullptr)) {
+    measure_rounding(context, request, request.dense_with(&length), for_dense, &entry.rounding);
+  }
+  if (entry.takes_near_keys_apart()) {
+    attend_to_near_keys(context, request, request.dense_with(&length), for_dense, entry.near_lse);
+  }
   find_real_keys(entry, length);
-  if (entry.real_count >= entry.least_keys) run_on_cpu(entry);
+  const bool chooses = entry.real_count >= entry.least_keys;
+  const bool keeps_16_bits = needs_16_bits(entry, entry.rounding, chooses);
+  if (chooses && !keeps_16_bits) run_on_cpu(entry);
   if (outcome.threshold == 0) {
-    attention::dense(context, request.q, request.k, request.v, request.out, request.workspace,
-                     request.dense_with(&length));
+    const Precision precision =
+        entry.quantises && !keeps_16_bits ? Precision::kInt8 : Precision::kDefault;
+    attention::dense(context, request.q, request.k, request.v, request.out, for_dense,
+                     request.dense_with(&length, precision));
+    if (!keeps_16_bits) totals.add_rounding(entry.rounding, entry.visible_pairs);
   } else if (request.choice) {
     show(entry, ChoiceView(*request.choice));
   }
@@ -91,7 +123,7 @@ void attend_on_cpu(const Context& context, const Request& request, Totals& total
   totals.visible_pairs += entry.visible_pairs;
   totals.errors += outcome.errors;
   *entry.reported_density = totals.density();
-  *entry.reported_error = static_cast<float>(totals.errors.relative());
+  *entry.reported_error = totals.error();
 }
 
 }  // namespace skiptile::adaptive

@@ -34,6 +34,8 @@ struct Buffers {
   BlockLogs* logs;
   int64_t* histogram;
   Probe* probes;  // [heads][kReportProbes]
+  attention::QuantisedKeys quantised;
+  float* near_lse;
 };
 
 struct Outcome {
@@ -46,6 +48,7 @@ struct Entry : Task, Buffers {
   int real_count = 0;  // of keys
   Sight sight{};       // of the placed keys
   double visible_pairs = 0;
+  float rounding = 0;          // the error of 8 bits, if it has been measured
   Outcome* outcome = nullptr;  // its threshold stays 0, and `out` unwritten, where exact is better
 
   Pieces slabs() const { return Slab::cut(shape, 16 << 20); }

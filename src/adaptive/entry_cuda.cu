@@ -1,5 +1,7 @@
+#include "adaptive/attend/rounding.h"
 #include "adaptive/steps.cuh"
 #include "attention/call.h"
+#include "attention/quantize/quantize.h"
 #include "cuda/block_scan.cuh"
 
 namespace skiptile::adaptive {
@@ -56,15 +58,25 @@ __global__ void __launch_bounds__(kThreads) begin_entry(const __grid_constant__ 
   decisions.sight = entry.causal ? Sight{length, length - shape.queries, entry.shown}
                                  : Sight{real.count, attention::kUnbounded, nullptr};
   if (real.count < entry.least_keys) decisions.sight.keys = 0;
+  decisions.far_sight = decisions.sight;
+  decisions.far_sight.shift -= attention::kNearKeys;
   decisions.length = length;
   if (!entry.mask.present()) decisions.first_key = 0;
-  decisions.threshold = decisions.digits = 0;
+  decisions.threshold = decisions.digits = decisions.settled = decisions.keeps_16_bits = 0;
+  decisions.rounding = 0;
   decisions.next_job = 0;
   // What is always taken: a tile's best block and a short last one. Samples count their own.
   const int always = entry.causal ? 0 : kBlockKeys + real.count % kBlockKeys;
   decisions.spent = int64_t{always} * shape.heads * shape.queries;
   decisions.visible = real.pairs * shape.heads;
   decisions.density = entry.density;
+}
+
+__global__ void weigh_rounding(const __grid_constant__ GpuEntry entry) {
+  Decisions& decisions = *entry.decisions;
+  if (!needs_16_bits(entry, decisions.rounding, entry.key_count() != 0)) return;
+  decisions.settled = decisions.keeps_16_bits = 1;
+  decisions.sight.keys = 0;
 }
 
 __global__ void fill_report(float* densities, int64_t density_stride, float* errors,
@@ -92,6 +104,19 @@ __global__ void show(const __grid_constant__ GpuEntry entry, const ChoiceView ch
   }
 }
 
+// What the engine's quantiser needs to read the real keys where they lie.
+attention::EngineParams original_keys(const GpuEntry& entry) {
+  attention::EngineParams params{{entry}};
+  attention::SequenceMask& sequences = params.mask.sequences;
+  sequences.key_lengths.values.data = &entry.decisions->length;
+  sequences.key_lengths.limit = entry.shape.keys;
+  if (entry.causal) sequences.part = attention::KeyPart::kFar;
+  params.edits.mask = entry.key_mask();
+  params.gate = {reinterpret_cast<const uint32_t*>(&entry.decisions->sight.keys)};
+  params.quantised = entry.quantised;
+  return params;
+}
+
 void attend_tiles(const Context& context, const GpuEntry& entry) {
   attention::ListParams params{{entry}};
   params.k = entry.placed_keys();
@@ -100,7 +125,10 @@ void attend_tiles(const Context& context, const GpuEntry& entry) {
   params.out = entry.out;
   params.next_job = &entry.decisions->next_job;
   params.gate = {&entry.decisions->threshold};
-  params.sight = &entry.decisions->sight;
+  params.sight =
+      entry.takes_near_keys_apart() ? &entry.decisions->far_sight : &entry.decisions->sight;
+  params.quantised = entry.quantised;
+  params.near_lse = entry.near_lse;
   params.query_order = entry.order;
   params.lists = entry.lists;
   params.list_words = entry.list_words();
@@ -116,12 +144,17 @@ void attend_sparsely(const Context& context, const GpuEntry& entry, const Reques
     find_moments(context, entry);
     find_features(context, entry);
     sort_into_groups(context, entry);
+    if (entry.quantises) attention::measure_channels(context, original_keys(entry));
     place_and_summarise(context, entry);
     rank_blocks(context, entry);
   }
   find_levels(context, entry);
   if (entry.tolerance > 0) find_density_for_tolerance(context, entry);
   list_blocks(context, entry);
+  if (entry.takes_near_keys_apart()) {
+    attention::measure_channels(context, original_keys(entry));
+    attention::quantise_blocks(context, original_keys(entry));
+  }
   attend_tiles(context, entry);
   if (!request.choice) return;
   gpu::launch(context, show, {gpu::grid_size(entry.sorted_sides()), kThreads}, entry,
@@ -132,16 +165,32 @@ void attend_sparsely(const Context& context, const GpuEntry& entry, const Reques
 
 void attend_on_gpu(const Context& context, const Request& request) {
   GpuEntry entry{request.task};
-  const Workspace for_exact = lay_out(entry, request, request.workspace.data).for_exact;
+  const Workspace for_dense = lay_out(entry, request, request.workspace.data).for_dense;
+  entry.quantised.layout.float8 = gpu::use_hopper(context.device);
+  Decisions* decisions = entry.decisions;
+  const bool may_choose = entry.shape.keys >= entry.least_keys;
+  const bool may_be_dense =
+      entry.tolerance > 0 || request.dense.key_lengths || request.dense.mask || !may_choose;
+  const bool reports = entry.reported_error != nullptr;
+  const attention::DenseOptions exact = request.dense_with(&decisions->length);
+  const auto attend_densely = [&](attention::Gate gate, bool in_8_bits) {
+    attention::dense_behind(
+        gate, context, request.q, request.k, request.v, request.out, for_dense,
+        in_8_bits ? request.dense_with(&decisions->length, Precision::kInt8) : exact);
+  };
+
   gpu::launch(context, begin_entry, {1, kThreads}, entry);
-  if (entry.shape.keys >= entry.least_keys) attend_sparsely(context, entry, request);
-  if (entry.reported_error != nullptr) add_to_report(context, entry, request, for_exact);
-  if (entry.tolerance > 0 || request.dense.key_lengths || request.dense.mask ||
-      entry.shape.keys < entry.least_keys) {
-    attention::dense_behind({&entry.decisions->threshold, true}, context, request.q, request.k,
-                            request.v, request.out, for_exact,
-                            request.dense_with(&entry.decisions->length));
+  if (entry.quantises && (entry.tolerance > 0 || (reports && (entry.causal || may_be_dense)))) {
+    measure_rounding(context, request, exact, for_dense, &decisions->rounding);
+    gpu::launch(context, weigh_rounding, {1, 1}, entry);
   }
+  if (may_choose && entry.takes_near_keys_apart()) {
+    attend_to_near_keys(context, request, exact, for_dense, entry.near_lse);
+  }
+  if (may_choose) attend_sparsely(context, entry, request);
+  if (reports) add_to_report(context, entry, request, for_dense);
+  if (may_be_dense) attend_densely({&decisions->settled, true}, entry.quantises);
+  if (entry.quantises && entry.tolerance > 0) attend_densely({&decisions->keeps_16_bits}, false);
 }
 
 void report_exact_on_gpu(const Context& context, const Report& report) {

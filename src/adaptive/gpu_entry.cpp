@@ -17,8 +17,6 @@ void cut_for_regrouping(GpuEntry& entry, Cutter& cut) {
   const int64_t kv_heads = shape.kv_heads;
   const int64_t sides = entry.sorted_sides();
   const int64_t tokens = entry.first_token(entry.sorted_sides());
-  cut(entry.real_keys, shape.keys);
-  if (!entry.mask.present()) entry.real_keys = nullptr;
   cut(entry.means, (sides + kv_heads) * kMaxHeadDim);
   cut(entry.covariances, sides * shape.head_dim * shape.head_dim);
   cut(entry.projections, sides);
@@ -31,10 +29,11 @@ void cut_for_regrouping(GpuEntry& entry, Cutter& cut) {
   cut(entry.spreads, kv_heads * entry.padded_blocks());
 }
 
-void cut_for_samples(GpuEntry& entry, Cutter& cut) {
-  cut(entry.shown, entry.padded_blocks());
-  if (!entry.mask.present()) entry.shown = nullptr;
-  cut(entry.logs, entry.slabs().size * Slab::logs_per_tile(entry.shape));
+void cut_for_mask(GpuEntry& entry, Cutter& cut) {
+  entry.causal ? cut(entry.shown, entry.padded_blocks()) : cut(entry.real_keys, entry.shape.keys);
+  if (entry.mask.present()) return;
+  entry.shown = nullptr;
+  entry.real_keys = nullptr;
 }
 
 }  // namespace
@@ -45,24 +44,35 @@ GpuWorkspace lay_out(GpuEntry& entry, const Request& request, void* memory) {
   const int64_t probe_rows = entry.causal ? 0 : heads * report_probes(shape.queries);
   Cutter cut(memory);
   cut(entry.decisions, 1);
+  cut_for_mask(entry, cut);
   cut(entry.probe_tokens, probe_rows);
   cut(entry.probe_q, probe_rows * shape.head_dim);
   cut(entry.probe_out, probe_rows * shape.value_dim);
   cut(entry.error_parts, heads * kProbes / kPartProbes * kLevels);
+  if (entry.takes_near_keys_apart()) cut(entry.near_lse, heads * shape.queries);
 
-  Cutter cut_for_exact = cut;
-  char* for_exact = nullptr;
-  const size_t exact_bytes =
-      greater(attention::workspace_bytes(request.q, request.k),
+  Cutter cut_for_dense = cut;
+  char* for_dense = nullptr;
+  const size_t dense_bytes =
+      greater(request.dense_workspace_bytes(),
               attention::workspace_bytes(probe_tensor(request.q, nullptr), request.k));
-  cut_for_exact(for_exact, static_cast<int64_t>(exact_bytes));
+  cut_for_dense(for_dense, static_cast<int64_t>(dense_bytes));
 
-  entry.causal ? cut_for_samples(entry, cut) : cut_for_regrouping(entry, cut);
+  if (entry.causal) {
+    cut(entry.logs, entry.slabs().size * Slab::logs_per_tile(shape));
+  } else {
+    cut_for_regrouping(entry, cut);
+  }
   cut(entry.ranks, entry.list_count() * entry.padded_blocks());
   cut(entry.lists, entry.list_count() * entry.list_words());
   if (entry.causal || entry.tolerance > 0)
     cut(entry.probe_sums, heads * kProbes * entry.probe_splits());
-  return {greater(cut.bytes(), cut_for_exact.bytes()), {for_exact, exact_bytes}};
+  if (entry.quantises) {
+    Shape placed = shape;
+    if (!entry.causal) placed.keys = round_up(entry.placed_rows(), kBlockKeys);
+    entry.quantised = attention::cut_quantised_keys(cut, request.q.device, placed);
+  }
+  return {greater(cut.bytes(), cut_for_dense.bytes()), {for_dense, dense_bytes}};
 }
 
 size_t gpu_workspace_bytes(const Request& request) {

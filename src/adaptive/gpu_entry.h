@@ -8,15 +8,19 @@ namespace skiptile::adaptive {
 
 inline constexpr int kDigits = 3;  // of a rank, each found from a histogram
 inline constexpr int kMostBins = 1 << 13;
-inline constexpr int kSketchChannels = 8;
+inline constexpr int kFoldedChannels = 8;
 inline constexpr int kPartProbes = 32;  // whose errors one block adds up
 
 struct Decisions {
-  Totals totals;   // outlast a chunk
-  Sight sight;     // of the placed keys; with no keys, every later step ends at once
-  int length;      // for exact attention
-  int first_key;   // that is real
-  Rank threshold;  // stays 0 where exact is better
+  Totals totals;     // outlast a chunk
+  Sight sight;       // of the placed keys; with no keys, every later step ends at once
+  Sight far_sight;   // without the near keys
+  int length;        // for exact attention
+  int first_key;     // that is real
+  Rank threshold;    // stays 0 where exact is better
+  uint32_t settled;  // not 0 once there is a threshold, or 16 bits must be kept
+  uint32_t keeps_16_bits;
+  float rounding;  // the error of 8 bits, if it has been measured
   int next_job;
   Rank digits;    // of the threshold, so far
   int64_t spent;  // on the ranks above those, in (query, key) pairs
@@ -41,7 +45,7 @@ struct alignas(32) HalfFeatures {
 // What a probe has seen of some blocks. Slot l holds summary minus exact, over the blocks that are
 // skipped at level l and taken at the next. The last holds the exact sums.
 struct alignas(32) ProbeSums {
-  float values[kLevels + 1][kSketchChannels];
+  float values[kLevels + 1][kFoldedChannels];
   float weights[kLevels + 1];
   float origin;
 };
@@ -49,14 +53,15 @@ struct alignas(32) ProbeSums {
 // A side is a head of q, or after those a head of k, or after those one of v.
 struct GpuEntry : Task {
   Decisions* decisions;
+  int* real_keys;   // null without a mask
+  uint64_t* shown;  // for `sight`
+  float* near_lse;
   // For the report.
   int* probe_tokens;  // [probes][heads]
   uint16_t* probe_q;
   uint16_t* probe_out;
   ErrorSums* error_parts;
-  // Exact attention's workspace begins here, so it may run only after the others' last use.
-  int* real_keys;   // null without a mask
-  uint64_t* shown;  // for `sight`
+  // Dense attention's workspace begins here, so it may not run while the others are in use.
   BlockLogs* logs;
   float* means;        // [sides][kMaxHeadDim]
   float* covariances;  // [sides of q and k][head_dim][head_dim]
@@ -70,7 +75,8 @@ struct GpuEntry : Task {
   float* spreads;  // [kv heads][padded_blocks()]
   Rank* ranks;     // [heads][tiles][padded_blocks()]; 0 past the real blocks
   uint32_t* lists;
-  ProbeSums* probe_sums;  // [heads][kProbes][probe_splits()]
+  ProbeSums* probe_sums;               // [heads][kProbes][probe_splits()]
+  attention::QuantisedKeys quantised;  // of the placed keys; its summaries follow them
 
   SKIPTILE_HD int key_count() const { return decisions->sight.keys; }
   Pieces slabs() const { return Slab::cut(shape, 256 << 20); }
@@ -120,7 +126,7 @@ struct GpuEntry : Task {
 
 struct GpuWorkspace {
   size_t bytes;
-  Workspace for_exact;
+  Workspace for_dense;
 };
 
 // Cuts the arrays from `memory`, which may be null.

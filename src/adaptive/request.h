@@ -2,9 +2,10 @@
 #pragma once
 
 #include "adaptive/choice.h"
-#include "adaptive/cutter.h"
 #include "adaptive/geometry.h"
 #include "adaptive/route/levels.h"
+#include "attention/forward/forward.h"
+#include "core/cutter.h"
 #include "skiptile/attention.h"
 
 namespace skiptile::adaptive {
@@ -20,11 +21,19 @@ struct Task : attention::Inputs {
   IndexView mask;         // [keys]
   int least_keys = 0;     // with fewer real ones, it runs exactly
   float tolerance = 0;
-  float density = 0;                  // if there is no tolerance
+  float density = 0;  // if there is no tolerance
+  bool quantises = false;
   float* reported_density = nullptr;  // both or neither
   float* reported_error = nullptr;
 
   SKIPTILE_HD Pieces tiles() const { return tiles_of(shape.queries); }
+  // As attention's own causal calls in 8 bits do.
+  SKIPTILE_HD bool takes_near_keys_apart() const { return quantises && causal; }
+  attention::ElementMask key_mask() const {
+    attention::ElementMask by_key{mask, DType::kBool, mask.present()};
+    by_key.elements.strides[3] = mask.strides[0];
+    return by_key;
+  }
   SKIPTILE_HD int length() const { return greater(lengths(batch) - later_queries, 0); }
   // How many queries of a head see a real key.
   SKIPTILE_HD int queries_seeing(int key, int length) const {
@@ -44,12 +53,17 @@ struct Request {
   std::optional<Choice> choice;
 
   // With a length that the back end has worked out.
-  attention::DenseOptions dense_with(const int* length) const {
+  attention::DenseOptions dense_with(const int* length,
+                                     Precision precision = Precision::kDefault) const {
     attention::DenseOptions options = dense;
+    options.precision = precision;
     if (options.key_lengths)
       options.key_lengths = Tensor::strided(length, DType::kInt32, {1}, {1}, q.device);
     return options;
   }
+
+  // For dense attention in 16 bits or in 8, on all queries or on probes.
+  size_t dense_workspace_bytes() const;
 };
 
 // These need only the shapes and the budget.

@@ -3,12 +3,14 @@
 
 #include "adaptive/gpu_entry.h"
 #include "attention/forward/warp_attention.cuh"
+#include "cuda/warp.cuh"
 
 namespace skiptile::adaptive {
 
 using attention::lane_index;
 using gpu::kAllLanes;
 using gpu::kWarpSize;
+using gpu::sum_lanes;
 
 // regroup/
 void find_moments(const Context& context, const GpuEntry& entry);
@@ -88,16 +90,6 @@ class Side {
 
 // Padding among the queries may hold anything, and must not steer the choice for the others.
 __device__ __forceinline__ float finite_or_zero(float value) { return isfinite(value) ? value : 0; }
-
-// Adds up the lanes that differ only in the bits from kFrom to below kTo.
-template <int kFrom = 1, int kTo = kWarpSize, class T>
-__device__ __forceinline__ T sum_lanes(T value) {
-#pragma unroll
-  for (int distance = kFrom; distance < kTo; distance *= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
 
 // kCount lanes, kApart from one another, add up their values. Lane i of them gets the sum of value
 // i.

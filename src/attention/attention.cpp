@@ -80,26 +80,40 @@ Shape shape_without_values(const Checker& check, const Tensor& q, const Tensor& 
   return bind_inputs(check, batched(q), batched(k), batched(k), std::nullopt).shape;
 }
 
+// Where this is false, the call itself says what is wrong.
+bool can_be_sized(const Tensor& tensor) {
+  return tensor.rank == 4 && tensor.size(3) > 0 && tensor.size(3) <= kMaxHeadDim &&
+         std::ranges::all_of(shape_of(tensor),
+                             [](int64_t size) { return size >= 0 && size <= kMaxTokens; });
+}
+
+bool can_be_sized(const Tensor& q, const Tensor& k) {
+  return can_be_sized(q) && can_be_sized(k) &&
+         q.size(0) * q.size(2) <= (1 << 30) / (q.size(1) / 64 + 2);
+}
+
 }  // namespace
 
 size_t workspace_bytes(const Tensor& q, const Tensor& k) {
-  // The call itself says what is wrong with tensors that it refuses.
-  const auto fits = [](const Tensor& tensor) {
-    return tensor.rank == 4 && tensor.size(3) > 0 && tensor.size(3) <= kMaxHeadDim &&
-           std::ranges::all_of(shape_of(tensor),
-                               [](int64_t size) { return size >= 0 && size <= kMaxTokens; });
-  };
-  if (!fits(q) || !fits(k) || q.size(0) * q.size(2) > (1 << 30) / (q.size(1) / 64 + 2)) {
-    return kEngineBytes;
-  }
+  if (!can_be_sized(q, k)) return kEngineBytes;
   const Context context{q.device};
   const Shape shape = shape_without_values({"attention.dense", context}, q, k);
   return WorkspacePlan(q.device, shape, {shape.batch, shape.queries, shape.keys}, false).bytes;
 }
 
+size_t int8_workspace_bytes(const Tensor& q, const Tensor& k, const Tensor& v, int64_t sequences) {
+  if (!can_be_sized(batched(q), batched(k)) || !can_be_sized(batched(v)) || k.size(-2) > q.size(-2))
+    return 0;
+  const Context context{q.device};
+  const Checker check("attention.int8_workspace_bytes", context);
+  check.in_range("sequences", sequences, 0, kMaxTokens);
+  const Shape shape = bind_inputs(check, batched(q), batched(k), batched(v), std::nullopt).shape;
+  return Int8Workspace(q.device, shape, static_cast<int>(sequences), nullptr).bytes;
+}
+
 void dense_behind(Gate gate, const Context& context, const Tensor& q, const Tensor& k,
                   const Tensor& v, const Tensor& out, Workspace workspace,
-                  const DenseOptions& options) {
+                  const DenseOptions& options, KeyPart part) {
   const Checker check("attention.dense", context);
   check_batched(check, q, k);
   check_keys(check, q, {"k", k}, {"v", v}, 4);
@@ -108,6 +122,7 @@ void dense_behind(Gate gate, const Context& context, const Tensor& q, const Tens
   set_key_lengths(check, call, lengths);
   if (options.mask) call.set_mask(*options.mask);
   call.engine().gate = gate;
+  call.sequences().part = part;
   call.run_into(out, workspace, {{"k", k}, {"v", v}, lengths, {"mask", options.mask}});
 }
 
@@ -127,9 +142,8 @@ void block_sparse(const Context& context, const Tensor& q, const Tensor& k, cons
   const int64_t block = options.block_size;
   check.require(block == 64 || block == 128, "block_size is ", block, ", but must be 64 or 128");
   const Argument mask("block_mask", block_mask);
-  constexpr DType kMaskTypes[] = {DType::kBool};
   check.tensor(mask, 4);
-  check.dtype(mask, kMaskTypes);
+  check.dtype(mask, kBoolOnly);
   check.shaped(
       mask, {block_mask.size(0) == 1 ? 1 : shape.batch, block_mask.size(1) == 1 ? 1 : shape.heads,
              ceil_div(shape.queries, block), ceil_div(shape.keys, block)});
@@ -184,8 +198,12 @@ void paged(const Context& context, const Tensor& q, const Tensor& k_pages, const
            const PagedOptions& options) {
   const Checker check("attention.paged", context);
   const PagedBatch batch(check, q, k_pages, page_table, options);
-  check_keys(check, q, {"k_pages", k_pages}, {"v_pages", v_pages}, 4);
+  check_pages(check, q, {"k_pages", k_pages}, {"v_pages", v_pages});
   Call call(check, q, k_pages, v_pages, options);
+  const Argument k_scale("k_scale", options.k_scale);
+  const Argument v_scale("v_scale", options.v_scale);
+  call.engine().k_scale = {check, k_scale, {"k_pages", k_pages}};
+  call.engine().v_scale = {check, v_scale, {"v_pages", v_pages}};
   call.engine().sequences = batch.table;
   call.engine().paging = Paging(check, k_pages, page_table, lengths, 1, kMaxTokens);
   set_extent(call, batch.extent);
@@ -194,7 +212,9 @@ void paged(const Context& context, const Tensor& q, const Tensor& k_pages, const
                  {"v_pages", v_pages},
                  {"page_table", page_table},
                  {"lengths", lengths},
-                 {"cu_seqlens_q", options.cu_seqlens_q}});
+                 {"cu_seqlens_q", options.cu_seqlens_q},
+                 k_scale,
+                 v_scale});
 }
 
 }  // namespace skiptile::attention

@@ -38,6 +38,14 @@ WorkspacePlan::WorkspacePlan(Device device, Shape shape, const SequenceMask& seq
   bytes = partials_at + partial_bytes(device, shape, sequences);
 }
 
+Int8Workspace::Int8Workspace(Device device, const Shape& shape, int packed_sequences,
+                             void* memory) {
+  Cutter cut(memory);
+  keys = cut_quantised_keys(cut, device, shape, packed_sequences);
+  cut(near_lse, int64_t{shape.all_heads()} * shape.queries);
+  bytes = cut.bytes();
+}
+
 Call::Call(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
            std::optional<float> scale, const std::optional<Tensor>& lse,
            const std::optional<Tensor>& sinks)
@@ -112,18 +120,27 @@ void Call::bind_outputs(const Tensor& out) {
   std::copy_n(lse_->strides.begin(), lse_->rank, engine_.lse_strides + 3 - lse_->rank);
 }
 
+Int8Workspace Call::int8_workspace(void* memory) const {
+  const SequenceMask& mask = engine_.mask.sequences;
+  return {check_.context().device, shape(), mask.packed ? mask.count : 0, memory};
+}
+
 Tensor Call::bind_workspace(Workspace workspace) {
   const Device device = check_.context().device;
   const WorkspacePlan plan(device, shape(), sequences(), engine_.finds_segments);
   const bool by_key = engine_.edits.mask.by_key;
+  const size_t int8_bytes =
+      precision_ == Precision::kInt8 && !shape().empty() ? int8_workspace(nullptr).bytes : 0;
   // Released programs may pass a plain call no more than its counter. It then runs without splits.
   const bool bare = workspace.bytes < plan.bytes && !engine_.finds_segments && !by_key &&
-                    workspace.bytes >= counter_bytes(device);
-  const Tensor used = check_.workspace(workspace, bare ? counter_bytes(device) : plan.bytes);
+                    int8_bytes == 0 && workspace.bytes >= counter_bytes(device);
+  const Tensor used =
+      check_.workspace(workspace, bare ? counter_bytes(device) : plan.bytes + int8_bytes);
   auto* bytes = static_cast<uint8_t*>(workspace.data);
   engine_.next_job = reinterpret_cast<int*>(bytes);
   if (bare) return used;
 
+  int8_memory_ = bytes + plan.bytes;
   engine_.partials = reinterpret_cast<float*>(bytes + plan.partials_at);
   engine_.partial_bytes = plan.bytes - plan.partials_at;
   SequenceMask& mask = sequences();
@@ -150,15 +167,38 @@ void Call::run_into(const Tensor& out, Workspace workspace,
   check_.disjoint(written, std::span(inputs.begin(), inputs.size()));
   if (shape().empty()) return;
 
-  SequenceMask& mask = sequences();
-  if (mask.reach.end != kUnbounded) {
-    const int64_t head_bytes =
-        int64_t{mask.longest_keys} * (shape().head_dim + shape().value_dim) * size_of(q_.dtype);
+  if (precision_ == Precision::kInt8) {
+    const Int8Workspace memory = int8_workspace(int8_memory_);
+    if (sequences().reach.end == 1) run_near_keys(memory.near_lse);
+    engine_.quantised = memory.keys;
+  }
+  run_engine(engine_);
+}
+
+// Leaves the others to the engine, which adds them to this result.
+void Call::run_near_keys(float* lse) {
+  EngineCall near = engine_;
+  near.mask.sequences.part = KeyPart::kNear;
+  near.sinks = {};
+  near.lse = lse;
+  near.lse_strides[0] = int64_t{shape().heads} * shape().queries;
+  near.lse_strides[1] = shape().queries;
+  near.lse_strides[2] = 1;
+  run_engine(near);
+  sequences().part = KeyPart::kFar;
+  engine_.near_lse = lse;
+}
+
+void Call::run_engine(EngineCall& call) const {
+  SequenceMask& mask = call.mask.sequences;
+  if (mask.reach.end != kUnbounded && mask.part != KeyPart::kNear) {
+    const int64_t head_bytes = int64_t{mask.longest_keys} * (shape().head_dim + shape().value_dim) *
+                               (call.quantised.present() ? 1 : size_of(call.key_dtype));
     mask.kv_heads_together = static_cast<int>(
         clamped<int64_t>(kCachedKeyBytes / (head_bytes + 1), 1,
                          greater<int64_t>(int64_t{mask.count} * shape().kv_heads, 1)));
   }
-  run(check_.context(), engine_);
+  run(check_.context(), call);
 }
 
 }  // namespace skiptile::attention

@@ -18,6 +18,16 @@ struct WorkspacePlan {
   WorkspacePlan(Device device, Shape shape, const SequenceMask& sequences, bool tables);
 };
 
+// What follows that in a call in 8 bits.
+struct Int8Workspace {
+  QuantisedKeys keys;
+  float* near_lse = nullptr;
+  size_t bytes;
+
+  // `memory` may be null.
+  Int8Workspace(Device device, const Shape& shape, int packed_sequences, void* memory);
+};
+
 class Call {
  public:
   // For q, k and v that have been checked. Packed ones have three dimensions.
@@ -27,6 +37,7 @@ class Call {
       : Call(check, q, k, v, options.scale, options.lse, options.sinks) {
     set_reach(options.causal, options.window);
     set_softcap(options.softcap);
+    if constexpr (requires { options.precision; }) precision_ = options.precision;
   }
 
   EngineCall& engine() { return engine_; }
@@ -49,19 +60,24 @@ class Call {
   void bind_outputs(const Tensor& out);
   // Returns the part that is used.
   Tensor bind_workspace(Workspace workspace);
+  Int8Workspace int8_workspace(void* memory) const;
+  void run_near_keys(float* lse);
+  void run_engine(EngineCall& call) const;
 
   const Checker& check_;
   const Tensor& q_;
   const std::optional<Tensor>& lse_;
   const std::optional<Tensor>& sinks_;
+  Precision precision_ = Precision::kDefault;
+  void* int8_memory_ = nullptr;
   double scale_;  // without its sign
   EngineCall engine_;
 };
 
-// dense(), for a caller whose own kernels decide whether it is needed.
+// dense() on a part of the keys, for a caller whose own kernels may decide whether it is needed.
 void dense_behind(Gate gate, const Context& context, const Tensor& q, const Tensor& k,
                   const Tensor& v, const Tensor& out, Workspace workspace,
-                  const DenseOptions& options);
+                  const DenseOptions& options, KeyPart part = KeyPart::kAll);
 
 // With a batch dimension, if it is packed.
 inline Tensor batched(const Tensor& tensor) {

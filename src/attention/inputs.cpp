@@ -4,6 +4,25 @@
 #include <cmath>
 
 namespace skiptile::attention {
+namespace {
+
+void check_key_shapes(const Checker& check, const Tensor& q, Argument k, Argument v, int rank) {
+  check.tensor(k, rank);
+  check.tensor(v, rank);
+  Tensor like = *k.tensor;
+  like.shape[rank - 1] = q.size(-1);
+  check.shaped(k, shape_of(like));
+  like.shape[rank - 1] = v.tensor->size(-1);
+  check.shaped(v, shape_of(like));
+  check_head_dim(check, v);
+  check.in_range("the number of tokens of k", like.size(-3), 0, kMaxTokens);
+  const int64_t heads = q.size(-2);
+  const int64_t kv_heads = like.size(-2);
+  check.require(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0), k.name, " has ", kv_heads,
+                " heads, but their number must divide the ", heads, " heads of q");
+}
+
+}  // namespace
 
 void check_head_dim(const Checker& check, Argument tensor) {
   const int64_t head_dim = tensor.tensor->size(-1);
@@ -24,21 +43,14 @@ void check_queries(const Checker& check, const Tensor& q) {
 }
 
 void check_keys(const Checker& check, const Tensor& q, Argument k, Argument v, int rank) {
-  check.tensor(k, rank);
-  check.tensor(v, rank);
-  Tensor like = *k.tensor;
-  like.shape[rank - 1] = q.size(-1);
-  check.shaped(k, shape_of(like));
-  like.shape[rank - 1] = v.tensor->size(-1);
-  check.shaped(v, shape_of(like));
-  check_head_dim(check, v);
+  check_key_shapes(check, q, k, v, rank);
   check.same_dtype(k, {"q", q});
   check.same_dtype(v, {"q", q});
-  check.in_range("the number of tokens of k", like.size(-3), 0, kMaxTokens);
-  const int64_t heads = q.size(-2);
-  const int64_t kv_heads = like.size(-2);
-  check.require(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0), k.name, " has ", kv_heads,
-                " heads, but their number must divide the ", heads, " heads of q");
+}
+
+void check_pages(const Checker& check, const Tensor& q, Argument k, Argument v) {
+  check_key_shapes(check, q, k, v, 4);
+  check_page_types(check, k, v, {"q", q});
 }
 
 void check_batched(const Checker& check, const Tensor& q, const Tensor& k) {
@@ -71,7 +83,8 @@ Inputs bind_inputs(const Checker& check, const Tensor& q, const Tensor& k, const
           q.dtype,
           {size(q, 0), size(q, 2), size(k, 2), size(q, 1), size(k, 1), size(q, 3), size(v, 3)},
           std::max(log2_scale, 1e-30F),  // zero would turn a masked logit into NaN
-          factor < 0};
+          factor < 0,
+          k.dtype};
 }
 
 }  // namespace skiptile::attention

@@ -3,6 +3,7 @@
 
 #include "attention/softmax/log_sum.h"
 #include "core/checker.h"
+#include "core/head_scales.h"
 #include "core/rows.h"
 
 namespace skiptile::attention {
@@ -63,6 +64,9 @@ struct Inputs {
   // Kernels take the maximum before they scale, so the scale's sign goes into q, exactly.
   float log2_scale;  // |scale| * log2(e), above zero
   bool negate_q;
+  DType key_dtype;  // of k and v; only pages may differ from q
+  HeadScales k_scale = {};
+  HeadScales v_scale = {};
 };
 
 // For tensors that have been checked.
@@ -75,6 +79,9 @@ Inputs check_inputs(const Checker& check, const Tensor& q, const Tensor& k, cons
 
 // For k and v of any first dimension, and v of any head_dim. All have `rank` dimensions.
 void check_keys(const Checker& check, const Tensor& q, Argument k, Argument v, int rank);
+
+// The same for pages, which may be e4m3.
+void check_pages(const Checker& check, const Tensor& q, Argument k, Argument v);
 
 // Checks q, and that k has its batch size and head_dim.
 void check_batched(const Checker& check, const Tensor& q, const Tensor& k);

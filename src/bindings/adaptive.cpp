@@ -12,10 +12,12 @@ void attend_showing(const Context& context, const Tensor& q, const Tensor& k, co
                     const OptionalTensor& key_lengths, const OptionalTensor& mask,
                     const Tensor& out, const OptionalTensor& densities,
                     const OptionalTensor& errors, OptionalFloat tolerance, OptionalFloat density,
-                    OptionalFloat scale, bool causal, const OptionalTensor& query_order,
-                    const OptionalTensor& key_order, const OptionalTensor& taken) {
+                    OptionalFloat scale, bool causal, Precision precision,
+                    const OptionalTensor& query_order, const OptionalTensor& key_order,
+                    const OptionalTensor& taken) {
   Options options{tolerance, density, key_lengths, mask, scale};
   options.causal = causal;
+  options.precision = precision;
   if (densities && errors) options.report = {*densities, *errors};
   std::optional<Choice> choice;
   if (query_order && key_order && taken) choice = {*query_order, *key_order, *taken};
@@ -26,9 +28,9 @@ void attend_showing(const Context& context, const Tensor& q, const Tensor& k, co
 void attend(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
             const OptionalTensor& key_lengths, const OptionalTensor& mask, const Tensor& out,
             const OptionalTensor& densities, const OptionalTensor& errors, OptionalFloat tolerance,
-            OptionalFloat density, OptionalFloat scale, bool causal) {
+            OptionalFloat density, OptionalFloat scale, bool causal, Precision precision) {
   attend_showing(context, q, k, v, key_lengths, mask, out, densities, errors, tolerance, density,
-                 scale, causal, {}, {}, {});
+                 scale, causal, precision, {}, {}, {});
 }
 
 void update(const Context& context, const Tensor& k, const Tensor& v, const Tensor& sketch,
@@ -48,9 +50,10 @@ void append_tokens(const Context& context, const Tensor& k, const Tensor& v, con
 void decode_step(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
                  const Tensor& sketch, const Tensor& page_table, const Tensor& lengths,
                  const OptionalTensor& mask, const Tensor& out, const OptionalTensor& lse,
-                 int64_t keys, OptionalFloat scale) {
+                 int64_t keys, OptionalFloat scale, const OptionalTensor& k_scale,
+                 const OptionalTensor& v_scale) {
   const PagedCache cache{k, v, sketch};
-  const DecodeOptions options{keys, mask, scale, lse};
+  const DecodeOptions options{keys, mask, scale, lse, k_scale, v_scale};
   const ffi::Scratch scratch(context,
                              decode_workspace_bytes(q, cache, page_table, lengths, options));
   decode(context, q, cache, page_table, lengths, out, scratch.workspace(), options);

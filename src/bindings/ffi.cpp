@@ -116,6 +116,11 @@ std::string_view from_any(const TVMFFIAny& value) {
 }
 
 template <>
+Precision from_any(const TVMFFIAny& value) {
+  return from_any<int64_t>(value) == 0 ? Precision::kDefault : Precision::kInt8;
+}
+
+template <>
 Integers from_any(const TVMFFIAny& value) {
   if (value.type_index != kTVMFFIShape) wrong_type();
   const auto& shape = cell_of<TVMFFIShapeCell>(value);

@@ -14,6 +14,7 @@
 #include "cpu/interrupt.h"
 #include "skiptile/context.h"
 #include "skiptile/error.h"
+#include "skiptile/precision.h"
 
 namespace skiptile::ffi {
 
@@ -33,6 +34,8 @@ template <>
 bool from_any(const TVMFFIAny& value);
 template <>
 std::string_view from_any(const TVMFFIAny& value);
+template <>
+Precision from_any(const TVMFFIAny& value);
 template <>
 Integers from_any(const TVMFFIAny& value);
 

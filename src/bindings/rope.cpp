@@ -61,12 +61,14 @@ void norm_apply_any(const Context& context, const Tensor& q, const OptionalTenso
                     std::optional<ffi::Integers> axes, const OptionalTensor& axes_tensor,
                     std::string_view pairing, const OptionalTensor& v,
                     const OptionalTensor& k_pages, const OptionalTensor& v_pages,
-                    const OptionalTensor& slots) {
+                    const OptionalTensor& slots, const OptionalTensor& k_scale,
+                    const OptionalTensor& v_scale) {
   const Checker check("rope.norm_apply_", context);
   std::optional<CacheWrite> cache;
-  if (v && k_pages && v_pages && slots) cache = {*v, *k_pages, *v_pages, *slots};
+  if (v && k_pages && v_pages && slots) cache = {*v, *k_pages, *v_pages, *slots, k_scale, v_scale};
   check.require(cache || !(v || k_pages || v_pages || slots),
                 "v, cache and slots go together: give all three, or none");
+  check.require(cache || !(k_scale || v_scale), "k_scale or v_scale is given, so cache is needed");
   norm_apply(context, q, k, {q_weight, k_weight, eps, across_heads, weight_offset},
              cos_sin ? std::optional(tables_of(check, *cos_sin, sin)) : std::nullopt,
              {positions, axes, axes_tensor, pairing_named(check, pairing)}, cache);

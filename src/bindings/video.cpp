@@ -52,10 +52,10 @@ void attend(const Context& context, const Tensor& q, const Tensor& k, const Tens
             const OptionalTensor& text_lengths, const OptionalTensor& head_kinds, const Tensor& out,
             int64_t frames, int64_t frame_tokens, int64_t text_tokens, bool text_first,
             int64_t half_width, int64_t sink, std::optional<float> scale, int64_t samples,
-            int64_t seed) {
+            int64_t seed, Precision precision) {
   const Layout layout{frames, frame_tokens, text_tokens, text_first};
-  const Options options{half_width, sink,    text_lengths,
-                        scale,      samples, static_cast<uint64_t>(seed)};
+  const Options options{half_width, sink, text_lengths, scale, samples, static_cast<uint64_t>(seed),
+                        precision};
   const ffi::Scratch scratch(context, attention_workspace_bytes(q, k, layout, options));
   attention(context, q, k, v, layout, head_kinds, out, scratch.workspace(), options);
 }

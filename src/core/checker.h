@@ -18,6 +18,7 @@ inline constexpr DType kFloatTypes[] = {DType::kFloat32, DType::kFloat16, DType:
 inline constexpr DType kHalfTypes[] = {DType::kFloat16, DType::kBFloat16};
 inline constexpr DType kIndexTypes[] = {DType::kInt32, DType::kInt64};
 inline constexpr DType kFloat32Only[] = {DType::kFloat32};
+inline constexpr DType kBoolOnly[] = {DType::kBool};
 
 std::string to_text(DType dtype);
 std::string to_text(Device device);

@@ -59,6 +59,19 @@ SKIPTILE_HD float float8_e4m3_to_float(uint8_t bits) {
   return float16_to_float((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.0F;
 }
 
+inline constexpr float kLargestFloat8 = 448;
+
+// To the nearest. What is too large becomes the largest, as caches store it.
+SKIPTILE_HD uint8_t float_to_float8_e4m3(float value) {
+  const auto bits = bits_as<uint32_t>(value);
+  const uint32_t magnitude = lesser(bits & 0x7fffffffU, bits_as<uint32_t>(float{kLargestFloat8}));
+  // Beside 2^14, fp32's last place is worth 2^-9, so the sum is the rounded subnormal.
+  const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(magnitude) + 0x1p14F) & 0xf;
+  const uint32_t normal = (magnitude - (120U << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
+  const uint32_t finite = magnitude < (121U << 23) ? subnormal : normal;
+  return (value != value ? 0x7fU : finite) | (bits >> 24 & 0x80U);
+}
+
 SKIPTILE_HD float load_float(const void* data, DType dtype, int64_t index) {
   switch (dtype) {
     case DType::kFloat32:

@@ -98,11 +98,25 @@ SKIPTILE_HD void store_pairs(Stored<kType>* address, Floats even, Floats odd) {
   }
 }
 
+// The same fields as an fp16 whose exponent is 8 too low.
+SKIPTILE_HD Floats load_float8s(const uint8_t* address) {
+  uint16_t halves[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const uint16_t fields = address[lane] & 0x7f;
+    halves[lane] = (address[lane] & 0x80) << 8 | (fields == 0x7f ? 0x7e00 : fields << 7);
+  }
+  return load_floats<DType::kFloat16>(halves) * 256.0F;
+}
+
 // Widens the `count` elements data[first], data[first + stride], ... of a float type or int8.
 inline void read_floats(const void* data, DType dtype, int64_t first, int64_t stride, int64_t count,
                         float* out) {
   int64_t done = 0;
-  if (stride == 1 && dtype != DType::kInt8 && dtype != DType::kFloat8E4M3) {
+  if (stride == 1 && dtype == DType::kFloat8E4M3) {
+    for (; done + kLanes <= count; done += kLanes) {
+      store(out + done, load_float8s(static_cast<const uint8_t*>(data) + first + done));
+    }
+  } else if (stride == 1 && dtype != DType::kInt8) {
     with_float_type(dtype, [&](auto type) {
       for (; done + kLanes <= count; done += kLanes) {
         store(out + done, load_floats<type>(static_cast<const Stored<type>*>(data) + first + done));

@@ -32,6 +32,22 @@ __device__ __forceinline__ float2 unpack_halves(uint32_t bits) {
   }
 }
 
+// with_half_type(), in a kernel.
+template <class Body>
+__device__ __forceinline__ void with_half_type(DType dtype, Body&& body) {
+  if (dtype == DType::kBFloat16) {
+    body(DTypeConstant<DType::kBFloat16>{});
+  } else {
+    body(DTypeConstant<DType::kFloat16>{});
+  }
+}
+
+// For either 16-bit type, outside inner loops.
+__device__ __forceinline__ float2 unpack_halves(DType dtype, uint32_t bits) {
+  return dtype == DType::kBFloat16 ? unpack_halves<DType::kBFloat16>(bits)
+                                   : unpack_halves<DType::kFloat16>(bits);
+}
+
 // The elements in 16 bytes.
 template <DType kType>
 inline constexpr int kPerVector = 16 / sizeof(Stored<kType>);

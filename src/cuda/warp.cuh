@@ -11,6 +11,26 @@ __device__ __forceinline__ unsigned fresh_thread_index() {
   return index;
 }
 
+// Combines the lanes that differ only in the bits from kFrom to below kTo.
+template <int kFrom, int kTo, class T, class Combine>
+__device__ __forceinline__ T combine_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int distance = kFrom; distance < kTo; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+template <int kFrom = 1, int kTo = kWarpSize, class T>
+__device__ __forceinline__ T sum_lanes(T value) {
+  return combine_lanes<kFrom, kTo>(value, [](T a, T b) { return a + b; });
+}
+
+template <int kFrom = 1, int kTo = kWarpSize>
+__device__ __forceinline__ float max_lanes(float value) {
+  return combine_lanes<kFrom, kTo>(value, [](float a, float b) { return max_keeping_nan(a, b); });
+}
+
 // For rare items that take a whole warp: it calls body(item, lane) for each item whose thread
 // wants it. A warp's threads hold consecutive items.
 template <class Body>

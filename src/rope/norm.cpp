@@ -47,7 +47,11 @@ void bind_cache(const Checker& check, const OptionalTensor& k, const CacheWrite&
   for (const Argument& each : {k_pages, v_pages}) {
     check.shaped(each, {pages, page_size, k->size(-2), k->size(-1)});
   }
-  for (const Argument& each : {v, k_pages, v_pages}) check.same_dtype(each, {"k", k});
+  check.same_dtype(v, {"k", k});
+  check_page_types(check, k_pages, v_pages, {"k", k});
+  params.float8_pages = cache.k_pages.dtype == DType::kFloat8E4M3;
+  params.k_scale = {check, {"k_scale", cache.k_scale}, k_pages};
+  params.v_scale = {check, {"v_scale", cache.v_scale}, v_pages};
   check.in_range("the number of pages", pages, 0);
   check.in_range("page_size", page_size, 0);
   check.in_range("the number of slots in cache", pages * page_size, 0);
@@ -94,6 +98,7 @@ void norm_apply(const Context& context, const Tensor& q, const OptionalTensor& k
   const OptionalTensor k_pages = part(&CacheWrite::k_pages);
   const OptionalTensor v_pages = part(&CacheWrite::v_pages);
   const OptionalTensor slots = part(&CacheWrite::slots);
+  const OptionalTensor absent;
   check.disjoint({{"q", q}, {"k", k}, {"cache's k_pages", k_pages}, {"cache's v_pages", v_pages}},
                  {{"q_weight", norm.q_weight},
                   {"k_weight", norm.k_weight},
@@ -102,7 +107,9 @@ void norm_apply(const Context& context, const Tensor& q, const OptionalTensor& k
                   {"positions", options.positions},
                   {"axes", options.axes_tensor},
                   {"v", v},
-                  {"slots", slots}});
+                  {"slots", slots},
+                  {"k_scale", cache ? cache->k_scale : absent},
+                  {"v_scale", cache ? cache->v_scale : absent}});
   params.vector_rows = has_vector_rows(q);
   for (const OptionalTensor* each : {&k, &norm.q_weight, &norm.k_weight, &v, &k_pages, &v_pages}) {
     if (*each) params.vector_rows &= has_vector_rows(**each);

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/head_scales.h"
 #include "rope/apply.h"
 
 namespace skiptile::rope {
@@ -31,6 +32,9 @@ struct NormParams {
   Heads v;  // it has no heads unless there is a cache
   Heads k_pages;
   Heads v_pages;
+  bool float8_pages;
+  HeadScales k_scale;
+  HeadScales v_scale;
   IndexView slots;  // [batch, tokens]
   Divisor page_size;
   int64_t slot_count;

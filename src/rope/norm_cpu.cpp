@@ -18,8 +18,8 @@ class Prologue {
     transform(rotation.q, rotation.q.offset(batch, token, 0), params_.q_weight);
     transform(rotation.k, rotation.k.offset(batch, token, 0), params_.k_weight);
     if (slot == NormParams::kNoSlot) return;
-    store(rotation.k, rotation.k.offset(batch, token, 0), params_.k_pages, slot);
-    store(params_.v, params_.v.offset(batch, token, 0), params_.v_pages, slot);
+    store(rotation.k, rotation.k.offset(batch, token, 0), params_.k_pages, params_.k_scale, slot);
+    store(params_.v, params_.v.offset(batch, token, 0), params_.v_pages, params_.v_scale, slot);
   }
 
  private:
@@ -73,7 +73,9 @@ class Prologue {
     for (int at = 0; at < count; ++at) channels_[at] *= scale * (factors_[at] + offset);
   }
 
-  void store(const Heads& heads, int64_t token_start, const Heads& pages, int slot) const {
+  void store(const Heads& heads, int64_t token_start, const Heads& pages, const HeadScales& scales,
+             int slot) {
+    if (params_.float8_pages) return store_float8(heads, token_start, pages, scales, slot);
     with_float_type(params_.rotation.dtype, [&](auto type) {
       for (int head = 0; head < heads.count; ++head) {
         const auto* from =
@@ -84,6 +86,18 @@ class Prologue {
         }
       }
     });
+  }
+
+  void store_float8(const Heads& heads, int64_t token_start, const Heads& pages,
+                    const HeadScales& scales, int slot) {
+    for (int head = 0; head < heads.count; ++head) {
+      read(heads, token_start + head * heads.head_stride);
+      auto* to = static_cast<uint8_t*>(pages.data) + params_.cache_offset(pages, slot, head);
+      const float scale = scales(head);
+      for (int at = 0; at < params_.head_dim; ++at) {
+        to[at * pages.channel_stride] = float_to_float8_e4m3(channels_[at] / scale);
+      }
+    }
   }
 
   const NormParams& params_;

@@ -3,9 +3,10 @@
 // fit that scheme go to a kernel that reads them twice.
 #include <bit>
 
+#include "cuda/bytes.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/packet.cuh"
 #include "cuda/ptx/async_copy.cuh"
+#include "cuda/warp.cuh"
 #include "rope/norm.h"
 #include "rope/rotation.cuh"
 
@@ -50,6 +51,9 @@ struct Item {
   }
   __device__ const Heads& pages(const NormParams& params) const {
     return kind == kKey ? params.k_pages : params.v_pages;
+  }
+  __device__ float page_scale(const NormParams& params, int head) const {
+    return (kind == kKey ? params.k_scale : params.v_scale)(head);
   }
   __device__ const NormWeight& weight(const NormParams& params) const {
     return kind == kQuery ? params.q_weight : params.k_weight;
@@ -107,6 +111,13 @@ __device__ __forceinline__ float2 sum_block(float2 of_warp) {
   return {sum_warp(part.x), sum_warp(part.y)};
 }
 
+// As good as a division within e4m3's range, where a product with the inverse would miss ties.
+__device__ __forceinline__ float scaled_down(float value, float scale) {
+  const float inverse = __fdividef(1, scale);
+  const float rough = value * inverse;
+  return fabsf(rough) < kLargestFloat8 ? fmaf(fmaf(-rough, scale, value), inverse, rough) : rough;
+}
+
 template <DType kType>
 struct Piece {
   static constexpr int kVectors = kPiece / gpu::kPerVector<kType>;
@@ -126,6 +137,14 @@ struct Piece {
     for (int at = 0; at < kVectors; ++at) {
       gpu::unpack_vector<kType>(vectors[at], values + at * gpu::kPerVector<kType>);
     }
+  }
+  __device__ uint2 in_float8(float scale) const {
+    float values[kPiece];
+    unpack(values);
+#pragma unroll
+    for (float& value : values) value = scaled_down(value, scale);
+    return {gpu::pack_float8({values[0], values[1], values[2], values[3]}, 1),
+            gpu::pack_float8({values[4], values[5], values[6], values[7]}, 1)};
   }
 };
 
@@ -219,8 +238,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const Heads& tensor = group.tensor(params);
   const int lanes = 1 << lane_shift;
   const int channel = (threadIdx.x & lanes - 1) * kPiece;
-  const int first =
-      ((group.index * gpu::kWarpSize + threadIdx.x % gpu::kWarpSize) >> lane_shift) * kHeld;
+  const auto first_head = [&](unsigned thread) -> int {
+    return ((group.index * gpu::kWarpSize + thread % gpu::kWarpSize) >> lane_shift) * kHeld;
+  };
+  const int first = first_head(threadIdx.x);
   const int count = channel < params.head_dim ? tensor.count - first : 0;
   const int64_t start = tensor.offset(batch, token, first) + channel;
 
@@ -284,10 +305,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
   if (!group.cached(slot)) return;
   const Heads& pages = group.pages(params);
-  const int64_t cached = params.cache_offset(pages, slot, first) + channel;
+  const unsigned thread = gpu::fresh_thread_index();
+  const int64_t cached =
+      params.cache_offset(pages, slot, first_head(thread)) + (thread & lanes - 1) * kPiece;
+  if (!params.float8_pages) {
+#pragma unroll
+    for (int at = 0; at < kHeld; ++at) {
+      if (at < count) piece_at<kType>(pages.data, cached + at * pages.head_stride) = held[at];
+    }
+    return;
+  }
 #pragma unroll
   for (int at = 0; at < kHeld; ++at) {
-    if (at < count) piece_at<kType>(pages.data, cached + at * pages.head_stride) = held[at];
+    if (at >= count) return;
+    *reinterpret_cast<uint2*>(static_cast<uint8_t*>(pages.data) + cached + at * pages.head_stride) =
+        held[at].in_float8(group.page_scale(params, first_head(thread) + at));
   }
 }
 
@@ -360,9 +392,15 @@ __global__ void __launch_bounds__(kUsualThreads)
     __syncwarp();
     if (!head.cached(slot)) return;
     const Heads& pages = head.pages(params);
-    Element* to = static_cast<Element*>(pages.data) + params.cache_offset(pages, slot, head.index);
+    const int64_t cached = params.cache_offset(pages, slot, head.index);
     for (int at = lane; at < params.head_dim; at += gpu::kWarpSize) {
-      to[at * pages.channel_stride] = channels[at * stride];
+      const int64_t to = cached + at * pages.channel_stride;
+      if (params.float8_pages) {
+        static_cast<uint8_t*>(pages.data)[to] = float_to_float8_e4m3(scaled_down(
+            load_float(channels, kType, at * stride), head.page_scale(params, head.index)));
+      } else {
+        static_cast<Element*>(pages.data)[to] = channels[at * stride];
+      }
     }
   });
 }

@@ -56,18 +56,28 @@ void run_profile(const Context& context, ProfileParams params, void* scratch, co
   run(context, params);
 }
 
+engine::QuantisedKeys cut_both_orders(Cutter& cut, const Tensor& k) {
+  const auto size = [&](int dim) { return static_cast<int>(k.size(dim)); };
+  const engine::Shape shape{size(0), size(2), size(2), size(1), size(1), size(3), size(3)};
+  return engine::cut_quantised_keys(cut, k.device, shape, 0, 2);
+}
+
 // The engine's counter, the head kinds, then an area that holds the profile's partials first and
-// the placed k and v after.
+// the placed or the quantised k and v after.
 struct WorkspacePlan {
   size_t kinds_at = engine::kEngineBytes;
   size_t area_at;
   size_t k_bytes;
   size_t bytes;
 
-  WorkspacePlan(const Tensor& q, const Tensor& k, const ProfileSize& profile)
+  WorkspacePlan(const Tensor& q, const Tensor& k, const ProfileSize& profile, Precision precision)
       : area_at(kinds_at + round_up(q.size(0) * q.size(2) * sizeof(int32_t), 16) + kLineBytes),
-        k_bytes(k.elements() * size_of(k.dtype)),
-        bytes(area_at + std::max(2 * k_bytes, profile.bytes)) {}
+        k_bytes(k.elements() * size_of(k.dtype)) {
+    Cutter cut(nullptr);
+    const bool quantises = precision == Precision::kInt8;
+    if (quantises) cut_both_orders(cut, k);
+    bytes = area_at + std::max(quantises ? cut.bytes() : 2 * k_bytes, profile.bytes);
+  }
 
   // On a cache line, so that no row of k straddles one more than it must.
   std::byte* area(void* workspace) const {
@@ -111,7 +121,8 @@ size_t attention_workspace_bytes(const Tensor& q, const Tensor& k, const Layout&
   const Checker check("video.attention", context);
   const ProfileSize profile = checked_profile_size(check, q, layout, options);
   check.tensor({"k", k}, 4);
-  return WorkspacePlan(q, k, profile).bytes;
+  if (options.precision == Precision::kInt8) engine::check_inputs(check, q, k, k, options.scale);
+  return WorkspacePlan(q, k, profile, options.precision).bytes;
 }
 
 void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -123,7 +134,7 @@ void attention(const Context& context, const Tensor& q, const Tensor& k, const T
   check.dtype({"head_kinds", head_kinds}, kHeadKindTypes);
   check.shaped({"out", out}, shape_of(q));
   check.same_dtype({"out", out}, {"q", q});
-  const WorkspacePlan plan(q, k, step.size);
+  const WorkspacePlan plan(q, k, step.size, options.precision);
   const Tensor scratch = check.workspace(workspace, plan.bytes);
   check.disjoint({{"out", out}, {"workspace", scratch}}, {{"q", q},
                                                           {"k", k},
@@ -137,19 +148,24 @@ void attention(const Context& context, const Tensor& q, const Tensor& k, const T
       Tensor::contiguous(static_cast<std::byte*>(workspace.data) + plan.kinds_at, DType::kInt32,
                          {q.size(0), q.size(2)}, context.device));
   if (!head_kinds) run_profile(context, step, area, kinds);
-  const Tensor placed_k = placed_like(k, area);
-  const Tensor placed_v = placed_like(k, area + plan.k_bytes);
-  place_temporal_heads(context, k, v, layout, kinds, placed_k, placed_v);
 
   engine::EngineCall params{{static_cast<const engine::Inputs&>(step)}};
   params.out = engine::Heads(out);
   params.mask.kind = engine::Mask::Kind::kBand;
   params.mask.band = step.mask;
   params.mask.band.placed = IndexView(kinds);
-  params.placed_k = engine::Heads(placed_k);
-  params.placed_v = engine::Heads(placed_v);
   params.order = static_cast<const GridTranspose&>(step.order);
   params.next_job = static_cast<int*>(workspace.data);
+  if (options.precision == Precision::kInt8) {
+    Cutter cut(area);
+    params.quantised = cut_both_orders(cut, k);  // which places them too
+  } else {
+    const Tensor placed_k = placed_like(k, area);
+    const Tensor placed_v = placed_like(k, area + plan.k_bytes);
+    place_temporal_heads(context, k, v, layout, kinds, placed_k, placed_v);
+    params.placed_k = engine::Heads(placed_k);
+    params.placed_v = engine::Heads(placed_v);
+  }
   run(context, params);
 }
 

@@ -31,6 +31,19 @@ def moved(device, tensors, dtype=None):
     return [x.to(device, dtype) for x in tensors]
 
 
+def passages(device, tokens, heads, kv_heads, head_dim):
+    """Like text: runs of queries look for a few runs of keys. Values follow their keys."""
+    topics = torch.from_numpy(np.random.randn(40, kv_heads, head_dim)).float()
+
+    def draw(run, repeats):
+        centres = topics[np.random.randint(40, size=tokens // run + 1).repeat(run)[:tokens]]
+        centres = centres.repeat_interleave(repeats, dim=1)
+        return (centres + 0.4 * torch.from_numpy(np.random.randn(*centres.shape)).float())[None]
+
+    q, k = draw(96, heads // kv_heads), draw(48, 1)
+    return moved(device, (q * 8 / head_dim**0.5, k, k.flip(-1)))
+
+
 def worth_choosing(device, heads=1, head_dim=16, value_dim=8, **options):
     """Clustered tensors that are just large enough for a tolerance to look at."""
     sizes = (2048, 8192, heads, heads, head_dim, value_dim)
@@ -47,7 +60,7 @@ def errors_of(out, q, k, v, **options):
 
 
 def with_choice(
-    q, k, v, density, *, key_lengths=None, mask=None, scale=None, causal=False, tile=128
+    q, k, v, density, *, key_lengths=None, mask=None, scale=None, causal=False, tile=128, int8=False
 ):
     """The output, the reported densities, and the orders and blocks that the reference takes."""
     (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
@@ -59,7 +72,8 @@ def with_choice(
         torch.zeros(batch, heads, -(-queries // tile), -(-keys // 64), dtype=torch.bool),
     )
     choice = [part.to(q.device) for part in choice]
+    options = None, density, scale, causal, int(int8)
     _native.function("adaptive_attention_showing_choice")(
-        q, k, v, key_lengths, mask, out, densities, errors, None, density, scale, causal, *choice
+        q, k, v, key_lengths, mask, out, densities, errors, *options, *choice
     )
     return out, densities, [part.cpu().numpy() for part in choice]

@@ -64,9 +64,9 @@ def make_parts(size, dtype):
     return {"outs": outs, "lses": lses}
 
 
-def attention_example(name, function, make, **options):
+def attention_example(name, function, make, precision=None, **options):
     def call(**arguments):
-        return getattr(attention, function)(**arguments, **options)
+        return getattr(attention, function)(**arguments, **options, precision=precision)
 
     def expect(**arrays):
         return getattr(reference.attention, function)(**arrays, **options).out.view(Inexact)
@@ -91,6 +91,8 @@ def decode_short_sequences(q, k, v, **others):
 ATTENTION_EXAMPLES = [
     attention_example("dense", "dense", make_lengths, causal=True),
     attention_example("dense_options", "dense", make_options, window=(40, None), softcap=3.0),
+    # Every kernel runs, but on so few causal keys none is rounded.
+    attention_example("dense_int8", "dense", make_lengths, "int8", causal=True),
     attention_example("block_sparse", "block_sparse", make_blocks, block_size=64),
     attention_example("varlen", "varlen", make_packed, max_seqlen_q=29, max_seqlen_k=TOKENS),
     attention_example("paged", "paged", make_pages),

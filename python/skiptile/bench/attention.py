@@ -20,7 +20,7 @@ def _inputs(
     return [data.random(1, tokens, heads, head_dim, device=device, dtype=dtype) for _ in "qkv"]
 
 
-def _with_mma_sync(call: Call) -> object:
+def with_mma_sync(call: Call) -> object:
     before = os.environ.get("SKIPTILE_GPU_ISA", "")
     os.environ["SKIPTILE_GPU_ISA"] = "sm80"
     try:
@@ -48,7 +48,7 @@ def dense(
     return Workload(
         shape=data.shape_text(*q.shape),
         output="allocated",
-        run=partial(_with_mma_sync, run) if mma_sync else run,
+        run=partial(with_mma_sync, run) if mma_sync else run,
         baselines=rivals,
         flops=4 * heads * pairs * head_dim,
     )

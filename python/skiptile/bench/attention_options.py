@@ -24,15 +24,18 @@ _VIDEO = Shape(1, 75776, 75776, 16, 16, 128)
 _CPU_DIVISOR = 8  # of the tokens and of the heads
 
 
-def paged(device: str, shape: Shape) -> Workload:
-    """`shape.keys` is a multiple of the page size."""
+def on_shuffled_pages(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The pages, their table and the lengths, for keys that are a multiple of the page size."""
+    batch, keys = k.shape[:2]
+    order = torch.randperm(batch * keys // _PAGE_SIZE, device=k.device)
+    k_pages, v_pages = (x.view(len(order), _PAGE_SIZE, *x.shape[2:])[order] for x in (k, v))
+    lengths = torch.full((batch,), keys, dtype=torch.int32, device=k.device)
+    return k_pages, v_pages, order.argsort().int().view(batch, -1), lengths
 
+
+def paged(device: str, shape: Shape) -> Workload:
     def contest(q: Tensor, k: Tensor, v: Tensor) -> tuple[Call, Mapping[str, Call]]:
-        order = torch.randperm(shape.batch * shape.keys // _PAGE_SIZE, device=device)
-        k_pages, v_pages = (x.view(len(order), _PAGE_SIZE, *x.shape[2:])[order] for x in (k, v))
-        table = order.argsort().int().view(shape.batch, -1)
-        lengths = torch.full((shape.batch,), shape.keys, dtype=torch.int32, device=device)
-        run = partial(attention.paged, q, k_pages, v_pages, table, lengths, causal=shape.causal)
+        run = partial(attention.paged, q, *on_shuffled_pages(k, v), causal=shape.causal)
         return run, own_dense(q, k, v, shape.causal)
 
     return workload(device, shape, contest)

@@ -71,13 +71,16 @@ def _rotation(device: str, calls: Sequence[Call]) -> Call:
     return in_rotation(device, lambda call: call(), calls)
 
 
-def workload(device: str, shape: Shape, contest: Contest) -> Workload:
-    """Decoding rotates through layers, as in a model, so that no key is read from the cache."""
+def workload(device: str, shape: Shape, contest: Contest, key_bytes: int = 0) -> Workload:
+    """Decoding rotates through layers, as in a model, so that no key is read from the cache.
+
+    `key_bytes` is the size of the elements that skiptile reads, if not those of k.
+    """
     q, k, v = shape.inputs(device)
     run, rivals = contest(q, k, v)
     if shape.method is not Method.ROTATED:
         return Workload(str(shape), "allocated", run, rivals, flops=shape.flops)
-    kv_bytes = k.nbytes + v.nbytes
+    kv_bytes = (k.numel() + v.numel()) * (key_bytes or k.itemsize)
     beyond_cache = _BEYOND_GPU_CACHE if device == "cuda" else data.beyond_cpu_cache()
     count = min(beyond_cache // kv_bytes + 1, _MAX_LAYERS)
     layers = [(run, rivals), *(contest(*shape.inputs(device)) for _ in range(count - 1))]

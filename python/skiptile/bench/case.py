@@ -11,11 +11,15 @@ Call = Callable[[], object]
 OWN_DENSE = "skiptile dense"
 OWN_DENSE_RATE = "skiptile dense rate"  # its time for as many FLOPs as the case has
 OWN_DENSITY = "skiptile at that density"  # which a tolerance has picked
+OWN_16_BITS = "skiptile in 16 bits"
 FLASH_ATTENTION_4 = "FlashAttention-4"
+SAGE_ATTENTION = "SageAttention"
 
 
 def is_from_pytorch(baseline: str) -> bool:
-    return not baseline.startswith((OWN_DENSE, OWN_DENSITY, FLASH_ATTENTION_4))
+    return not baseline.startswith(
+        (OWN_DENSE, OWN_DENSITY, OWN_16_BITS, FLASH_ATTENTION_4, SAGE_ATTENTION)
+    )
 
 
 class Method(enum.Enum):

@@ -4,7 +4,7 @@ import importlib.metadata
 
 import torch
 
-from .case import FLASH_ATTENTION_4
+from .case import FLASH_ATTENTION_4, SAGE_ATTENTION
 
 
 def installed(distribution: str) -> str | None:
@@ -30,6 +30,7 @@ def of_baselines(device: str) -> dict[str, str]:
             "cuSPARSELt": _dotted(torch.backends.cusparselt.version(), 1000),
             "FlashAttention-2": f"as in PyTorch {pytorch}",
             FLASH_ATTENTION_4: installed("flash-attn-4"),
+            SAGE_ATTENTION: installed("sageattention"),
             "Triton": installed("triton"),
             "diffusers": installed("diffusers"),
         }

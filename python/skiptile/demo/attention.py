@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from .. import attention, reference
 from .arrays import Arrays, to_float64
-from .check import Check, Verdict, first_failure, within_rounding
+from .check import Check, Verdict, first_failure, within_rounding, within_share
 from .inputs import Inputs
 
 _MAX_PAIRS = 8_000_000  # of a query and a key, in all heads; the reference sets the limit
 _MAX_HEAD_DIM = 256
 _PAGE_SIZE = 4
+_MOST_INT8_ERROR = 0.08  # twice that on noise
 
 
 def token_count(inputs: Inputs) -> int:
@@ -56,6 +57,13 @@ def _dense(inputs: Inputs, arrays: Arrays, causal: bool, padded: bool) -> Verdic
         x.q, x.k, x.v_and_magnitude, causal=causal, key_lengths=lengths
     )
     return x.judge(result, exact.out)
+
+
+def _in_8_bits(inputs: Inputs, arrays: Arrays) -> Verdict:
+    x = Operands(inputs, arrays, token_count(inputs))
+    q, k, v = x.on_device
+    exact = reference.attention.dense(x.q, x.k, x.v).out
+    return within_share(attention.dense(q, k, v, precision="int8"), exact, _MOST_INT8_ERROR)
 
 
 def _block_sparse(inputs: Inputs, arrays: Arrays, block_size: int, causal: bool) -> Verdict:
@@ -119,6 +127,7 @@ def checks(inputs: Inputs, arrays: Arrays) -> Iterator[Check]:
     dense, sparse = partial(_dense, inputs, arrays), partial(_block_sparse, inputs, arrays)
     yield Check("attention.dense", "causal", partial(dense, causal=True, padded=False))
     yield Check("attention.dense", "padded keys", partial(dense, causal=False, padded=True))
+    yield Check("attention.dense", "in 8 bits", partial(_in_8_bits, inputs, arrays))
     yield Check("attention.block_sparse", "blocks of 128", partial(sparse, 128, causal=False))
     yield Check("attention.block_sparse", "blocks of 64, causal", partial(sparse, 64, causal=True))
     yield Check("attention.varlen", "four sequences, a window", partial(_varlen, inputs, arrays))

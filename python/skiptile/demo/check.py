@@ -1,4 +1,4 @@
-"""What a family gives the demo, and the two ways to judge a result."""
+"""What a family gives the demo, and the ways to judge a result."""
 
 import math
 from collections.abc import Callable
@@ -66,6 +66,13 @@ def within_rounding(
     with np.errstate(invalid="ignore"):
         worst = float(np.where(got == wanted, 0.0, np.abs(got - wanted) / ulp).max(initial=0.0))
     return _verdict(result, worst <= MAX_ULP, f"{worst:.2f} ulp")
+
+
+def within_share(result: Any, expected: ArrayLike, share: float) -> Verdict:
+    """For approximations, by the norm of the whole error."""
+    wanted = to_float64(expected)
+    error, size = (float(np.linalg.norm(x)) for x in (to_float64(result) - wanted, wanted))
+    return _verdict(result, error <= share * size, f"error {error / (size or 1):.3f}")
 
 
 def first_failure(*verdicts: Verdict) -> Verdict:

@@ -2,7 +2,7 @@
 
 from .._checks import Precision
 
-# Each call quantises all of k and v, which only many queries on many keys pay back.
+# Each call quantises all of k and v, which a shorter one cannot pay back.
 FEWEST_QUERIES_AND_KEYS = 2048
 
 

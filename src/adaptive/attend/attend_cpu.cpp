@@ -1,6 +1,8 @@
 // Attends with one softmax to the chosen blocks and to any summaries of the rest.
 #include "adaptive/steps_cpu.h"
 #include "attention/forward/cpu_blocks.h"
+#include "attention/forward/cpu_work.h"
+#include "attention/quantize/quantize_cpu.h"
 #include "core/paging.h"
 
 namespace skiptile::adaptive {
@@ -20,25 +22,50 @@ struct Job {
   bool takes(int block) const { return ranks == nullptr || ranks[block] >= threshold; }
 };
 
+// The engine's view of the keys that blocks count in, and of their summaries.
+attention::EngineParams placed_inputs(const Entry& entry) {
+  attention::EngineParams params{{entry}};
+  params.k = entry.placed_keys();
+  params.v = entry.placed_values();
+  params.shape.keys = entry.causal ? entry.sight.keys : entry.summary_row(entry.runs().count());
+  params.mask.sequences.key_lengths.limit = params.shape.keys;
+  params.out = entry.out;
+  return params;
+}
+
+void quantise(const Entry& entry, attention::EngineParams& params) {
+  params.quantised = entry.quantised;
+  if (entry.causal) {
+    params.mask.sequences.part = attention::KeyPart::kFar;
+    params.edits.mask = entry.key_mask();
+    params.near_lse = entry.near_lse;
+  }
+  attention::measure_channels(params);
+  attention::round_keys(params);
+}
+
 // Calls keep(index among the job's rows, output). Out of line, so that a thread's stack holds the
 // buffers of one kind of block only.
 template <class Block, class Keep>
-[[gnu::noinline]] void attend_job(const Entry& entry, const Job& job, const Keep& keep) {
+[[gnu::noinline]] void attend_job(const Entry& entry, const attention::EngineParams& placed,
+                                  const Job& job, const Keep& keep) {
   using Keys = typename Block::Keys;
   static_assert(kJobRows % Block::kRows == 0);
   Block blocks[kJobRows / Block::kRows];
   const std::span used(blocks, ceil_div(job.count, Block::kRows));
   for (int first = 0; Block & block : used) {
-    block.start(entry, [&](int row) {
+    attention::start_block(block, placed, 0, entry.shape.kv_head(job.head), [&](int row) {
       return first + row < job.count ? entry.query_place(job.head, job.rows[first + row])
                                      : attention::RowPlace{};
     });
     first += Block::kRows;
   }
 
+  const bool adds_near_keys = placed.near_lse != nullptr;
   cpu::Column<int, kJobRows / cpu::kLanes> last_keys;
   for (int row = 0; row < kJobRows; ++row) {
-    last_keys.lanes[row] = job.rows[lesser(row, job.count - 1)] + entry.sight.shift;
+    last_keys.lanes[row] = job.rows[lesser(row, job.count - 1)] + entry.sight.shift -
+                           (adds_near_keys ? attention::kNearKeys : 0);
   }
 
   Keys keys;
@@ -46,10 +73,9 @@ template <class Block, class Keep>
     int rows[Keys::kCapacity];
     int count = 0;
     const auto flush = [&] {
-      keys.load(entry, entry.placed_keys(), entry.placed_values(), entry.shape.kv_head(job.head),
-                count, [&](int at) {
-                  return Paging::Slot{0, rows[at]};
-                });
+      keys.load(placed, placed.k, placed.v, entry.shape.kv_head(job.head), count, [&](int at) {
+        return Paging::Slot{0, rows[at]};
+      });
       for (int first = 0; Block & block : used) {
         const auto sees = [&](int key, int part) {
           return rows[key] <= last_keys[first / cpu::kLanes + part];
@@ -63,7 +89,8 @@ template <class Block, class Keep>
       }
       count = 0;
     };
-    for (int block = 0; block < entry.sight.blocks_for(job.rows[job.count - 1]); ++block) {
+    for (int block = adds_near_keys ? attention::kLeadKeys / kBlockKeys : 0;
+         block < entry.sight.blocks_for(job.rows[job.count - 1]); ++block) {
       if (job.takes(block) == summaries) continue;
       const int first = summaries ? entry.summary_row(block * kBlockRuns) : block * kBlockKeys;
       for (uint64_t left = summaries ? Sight::lowest(kBlockRuns) : entry.sight.in_block(block);
@@ -83,16 +110,22 @@ template <class Block, class Keep>
 
   for (int row = 0; row < job.count; ++row) {
     float sums[kMaxHeadDim];
-    const float factor = blocks[row / Block::kRows].read(row % Block::kRows, sums).normaliser();
+    attention::LogSum weights = blocks[row / Block::kRows].read(row % Block::kRows, sums);
+    if (adds_near_keys)
+      attention::add_near_keys(placed, 0, {job.rows[row], job.head}, sums, weights);
+    const float factor = weights.normaliser();
     for (int at = 0; at < entry.shape.value_dim; ++at) sums[at] *= factor;
     keep(row, sums);
   }
 }
 
 template <class Keep>
-void attend(const Entry& entry, Isa isa, const Job& job, const Keep& keep) {
+void attend(const Entry& entry, const attention::EngineParams& placed, Isa isa, const Job& job,
+            const Keep& keep) {
+  if (placed.quantised.present())
+    return attend_job<attention::QuantisedBlock>(entry, placed, job, keep);
   attention::with_block_type(entry.dtype, isa, [&]<class Block>(std::type_identity<Block>) {
-    attend_job<Block>(entry, job, keep);
+    attend_job<Block>(entry, placed, job, keep);
   });
 }
 
@@ -103,6 +136,8 @@ int64_t job_cost(const Entry& entry) { return int64_t{entry.real_count} * kTileQ
 void attend_tiles(const Entry& entry, Rank threshold) {
   const Pieces pieces{entry.shape.queries, kTileQueries};
   const Heads& out = entry.out;
+  attention::EngineParams placed = placed_inputs(entry);
+  if (entry.quantises) quantise(entry, placed);
   const Isa isa = active_isa();
   for_pairs(entry.shape.heads, pieces.count(), job_cost(entry), [&](int head, int piece) {
     const auto [begin, end] = pieces[piece];
@@ -110,7 +145,7 @@ void attend_tiles(const Entry& entry, Rank threshold) {
             .ranks = entry.ranks_of(head, begin / entry.tiles().size),
             .threshold = threshold};
     for (int row = begin; row < end; ++row) job.rows[job.count++] = row;
-    attend(entry, isa, job, [&](int at, const float* result) {
+    attend(entry, placed, isa, job, [&](int at, const float* result) {
       const int token = entry.token_of(head, job.rows[at]);
       cpu::write_floats(result, entry.shape.value_dim, out.data, entry.dtype,
                         out.offset(0, token, head), out.channel_stride);
@@ -121,6 +156,7 @@ void attend_tiles(const Entry& entry, Rank threshold) {
 ErrorSums measure_error(const Entry& entry) {
   const Shape& shape = entry.shape;
   const Pieces pieces{report_probes(shape.queries), kTileQueries};
+  const attention::EngineParams placed = placed_inputs(entry);
   const Isa isa = active_isa();
   for_pairs(shape.heads, pieces.count(), job_cost(entry), [&](int head, int piece) {
     const Interval probes = pieces[piece];
@@ -128,7 +164,7 @@ ErrorSums measure_error(const Entry& entry) {
     for (int probe = probes.begin; probe < probes.end; ++probe) {
       job.rows[job.count++] = report_row(shape.queries, head, probe);
     }
-    attend(entry, isa, job, [&](int at, const float* exact) {
+    attend(entry, placed, isa, job, [&](int at, const float* exact) {
       Probe& probe = entry.probes_of(head)[probes.begin + at] = {};
       if (!is_finite(exact, shape.value_dim)) return;
       float result[kMaxHeadDim];

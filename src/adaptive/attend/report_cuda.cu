@@ -67,8 +67,12 @@ __global__ void write_report(const __grid_constant__ GpuEntry entry) {
   Totals& totals = decisions.totals;
   totals.computed_pairs += decisions.threshold == 0 ? decisions.visible : decisions.spent;
   totals.visible_pairs += decisions.visible;
+  // Only compare_with_exact() sees the rounding.
+  if (decisions.keeps_16_bits == 0 && (entry.causal || decisions.threshold == 0)) {
+    totals.add_rounding(decisions.rounding, decisions.visible);
+  }
   *entry.reported_density = totals.density();
-  *entry.reported_error = totals.errors.relative();
+  *entry.reported_error = totals.error();
 }
 
 void compare_with_exact(const Context& context, const GpuEntry& entry, const Request& request,

@@ -1,6 +1,7 @@
 // Copies a block of k and v into the regrouped order, appends its runs' means, and notes how much
-// the means leave out.
+// the means leave out. In 8 bits it rounds the block on its way.
 #include "adaptive/steps.cuh"
+#include "attention/quantize/block_writer.cuh"
 
 namespace skiptile::adaptive {
 namespace {
@@ -9,10 +10,11 @@ constexpr int kRowThreads = 4;
 constexpr int kThreads = kBlockKeys * kRowThreads;
 constexpr int kWarps = kThreads / kWarpSize;
 
+static_assert(kThreads == attention::kWriterThreads);
+
 template <int kColumns>
-struct Storage {
-  gpu::SwizzledTile<kBlockKeys, kColumns> k;
-  gpu::SwizzledTile<kBlockKeys, kColumns> v;
+struct Storage : attention::KeyBlockTiles<kColumns> {
+  attention::BlockMaxima maxima;
   float key_means[kBlockRuns][kColumns];
   int tokens[kBlockKeys];
   float squares[2][kWarps];  // of logits and of values
@@ -71,6 +73,15 @@ __device__ __forceinline__ float sum_row(Tile& tile, int channels, const float* 
   return sum;
 }
 
+// `block` counts the placed rows.
+template <DType kType, int kColumns>
+__device__ __forceinline__ void quantise(const GpuEntry& entry, Storage<kColumns>& shared,
+                                         int kv_head, int block, int rows) {
+  const attention::QuantisedKeys& store = entry.quantised;
+  attention::write_block<kType>(shared, Sight::lowest(rows), store.channels[kv_head],
+                                store.layout.float8, shared.maxima, store.block(kv_head, block));
+}
+
 template <DType kType, int kColumns>
 __global__ void __launch_bounds__(kThreads, 4) place_block(const __grid_constant__ GpuEntry entry) {
   auto& shared = gpu::shared_storage<Storage<kColumns>>();
@@ -94,8 +105,11 @@ __global__ void __launch_bounds__(kThreads, 4) place_block(const __grid_constant
 
   const Placing placed_k{entry.placed_keys(), shape.head_dim, kv_head};
   const Placing placed_v{entry.placed_values(), shape.value_dim, kv_head};
-  copy_out(shared.k, placed_k, block * kBlockKeys);
-  copy_out(shared.v, placed_v, block * kBlockKeys);
+  if (entry.quantises) quantise<kType>(entry, shared, kv_head, block, keys);
+  if (!entry.quantises || entry.tolerance > 0) {  // its probes read 16 bits
+    copy_out(shared.k, placed_k, block * kBlockKeys);
+    copy_out(shared.v, placed_v, block * kBlockKeys);
+  }
   constexpr int kPairs = kColumns / 2;
   for (int item = threadIdx.x; item < 2 * kBlockRuns * kPairs; item += kThreads) {
     const int pair = item % kPairs;
@@ -147,16 +161,40 @@ __global__ void __launch_bounds__(kThreads, 4) place_block(const __grid_constant
       spread_of(logits, values, hidden);
 }
 
+// With one block more, for a tile to hang over.
+template <DType kType, int kColumns>
+__global__ void __launch_bounds__(kThreads)
+    quantise_summaries(const __grid_constant__ GpuEntry entry) {
+  auto& shared = gpu::shared_storage<Storage<kColumns>>();
+  if (entry.key_count() == 0) return;
+  const int kv_head = blockIdx.x / (entry.list_words() + 1);
+  const int first_run = blockIdx.x % (entry.list_words() + 1) * kBlockKeys;
+  const int first = entry.first_summary() + first_run;
+  const int rows = ceil_div(entry.key_count(), kRunKeys) - first_run;
+  const auto row_of = [&](int row) { return row < rows ? first + row : -1; };
+  attention::load_tile<kThreads, 1>(
+      shared.k, {entry.placed_keys(), 0, kv_head, entry.shape.head_dim}, threadIdx.x, row_of);
+  attention::load_tile<kThreads, 1>(
+      shared.v, {entry.placed_values(), 0, kv_head, entry.shape.value_dim}, threadIdx.x, row_of);
+  attention::await_tile();
+  quantise<kType>(entry, shared, kv_head, first / kBlockKeys, rows);
+}
+
 }  // namespace
 
 void place_and_summarise(const Context& context, const GpuEntry& entry) {
   const Shape& shape = entry.shape;
   const unsigned blocks = gpu::grid_size(int64_t{shape.kv_heads} * entry.most_blocks());
-  with_type_and_columns(entry.dtype, greater(shape.head_dim, shape.value_dim),
-                        [&](auto type, auto columns) {
-                          gpu::launch(context, place_block<type.value, columns.value>,
-                                      {blocks, kThreads, sizeof(Storage<columns.value>)}, entry);
-                        });
+  with_type_and_columns(
+      entry.dtype, greater(shape.head_dim, shape.value_dim), [&](auto type, auto columns) {
+        gpu::launch(context, place_block<type.value, columns.value>,
+                    {blocks, kThreads, sizeof(Storage<columns.value>)}, entry);
+        if (!entry.quantises) return;
+        gpu::launch(context, quantise_summaries<type.value, columns.value>,
+                    {gpu::grid_size(int64_t{shape.kv_heads} * (entry.list_words() + 1)), kThreads,
+                     sizeof(Storage<columns.value>)},
+                    entry);
+      });
 }
 
 }  // namespace skiptile::adaptive

@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x != 0) return;
   decisions.digits += (bin - 1) << shift_of(digit);
   decisions.spent = spending.spent_from(bin);
-  if (digit + 1 == kDigits) decisions.threshold = decisions.digits + 1;
+  if (digit + 1 == kDigits) decisions.settled = decisions.threshold = decisions.digits + 1;
 }
 
 __global__ void __launch_bounds__(kThreads) write_lists(const __grid_constant__ GpuEntry entry) {
@@ -143,7 +143,9 @@ __global__ void __launch_bounds__(kThreads) write_lists(const __grid_constant__ 
   for_ranks(entry, [&](int64_t list, int block, uint4 ranks) {
     const uint32_t own = (ranks.x >= threshold) | (ranks.y >= threshold) << 1 |
                          (ranks.z >= threshold) << 2 | (ranks.w >= threshold) << 3;
-    const uint32_t word = sum_lanes<1, 8>(own << block % attention::kWordBlocks);
+    uint32_t word = sum_lanes<1, 8>(own << block % attention::kWordBlocks);
+    static_assert(attention::kLeadKeys == kBlockKeys);
+    if (block == 0 && entry.takes_near_keys_apart()) word &= ~1U;
     if (block % attention::kWordBlocks != 0 || block >= entry.padded_blocks()) return;
     entry.lists[list * entry.list_words() + block / attention::kWordBlocks] = word;
   });

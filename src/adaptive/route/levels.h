@@ -47,7 +47,15 @@ struct Totals {
   double computed_pairs;
   double visible_pairs;
   ErrorSums errors;
+  double squared_rounding;  // to 8 bits, where `errors` leave it out; times the visible pairs
 
+  SKIPTILE_HD void add_rounding(double error, double pairs) {
+    squared_rounding += error * error * pairs;
+  }
+  SKIPTILE_HD float error() const {
+    const double rounding = squared_rounding == 0 ? 0 : sqrt(squared_rounding / visible_pairs);
+    return static_cast<float>(hypot(errors.relative(), rounding));
+  }
   SKIPTILE_HD float density() const {
     return static_cast<float>(visible_pairs == 0 ? 1 : computed_pairs / visible_pairs);
   }
@@ -58,13 +66,13 @@ SKIPTILE_HD double rounding_of(DType dtype) {
   return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-20;
 }
 
-// 1 where no level is enough.
+// 1 where no level is enough. `int8_rounding` is 0 in 16 bits.
 SKIPTILE_HD double least_density(const Level* levels, const ErrorSums* sums, double tolerance,
-                                 DType dtype) {
+                                 DType dtype, double int8_rounding) {
   // A few queries make most of the error, so a sample of them is more often too low than too high.
   constexpr double kAim = 0.95;
   constexpr double kStandardErrors = 0.5;
-  const double rounding = rounding_of(dtype);
+  const double rounding = greater(rounding_of(dtype), int8_rounding);
   const double allowed = kAim * sqrt(tolerance * tolerance - rounding * rounding);
   // From the top, because the error need not fall with every block that is added.
   double enough = 1;

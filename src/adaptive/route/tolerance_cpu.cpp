@@ -164,7 +164,7 @@ double density_for_tolerance(const Entry& entry) {
       }
     }
   }
-  return least_density(levels, sums, entry.tolerance, entry.dtype);
+  return least_density(levels, sums, entry.tolerance, entry.dtype, entry.rounding);
 }
 
 }  // namespace SKIPTILE_ISA

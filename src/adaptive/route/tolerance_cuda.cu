@@ -1,6 +1,6 @@
 // Measures the error of sampled queries at many densities, in one pass over k and v. The sums of
 // all levels would be too many for whole values, so each 16 probes fold the channels to
-// kSketchChannels with signs of their own. That keeps squared norms, on average.
+// kFoldedChannels with signs of their own. That keeps squared norms, on average.
 #include "adaptive/steps.cuh"
 #include "attention/lists/list_rules.cuh"
 #include "cuda/warp.cuh"
@@ -298,15 +298,15 @@ __global__ void __launch_bounds__(kPartProbes* kWarpSize)
     origin = fmaxf(origin, __shfl_xor_sync(kAllLanes, origin, lanes));
   }
   const float own_factor = attention::fast_exp2((own_origin - origin) * entry.log2_scale);
-  float totals[kSketchChannels + 1] = {};  // and the weight
+  float totals[kFoldedChannels + 1] = {};  // and the weight
 #pragma unroll 4
   for (int split = 0; split < splits; ++split) {
     const float factor = __shfl_sync(kAllLanes, own_factor, split);
     if (slot > kLevels) continue;
 #pragma unroll
-    for (int at = 0; at < kSketchChannels; ++at)
+    for (int at = 0; at < kFoldedChannels; ++at)
       totals[at] += factor * sums[split].values[slot][at];
-    totals[kSketchChannels] += factor * sums[split].weights[slot];
+    totals[kFoldedChannels] += factor * sums[split].weights[slot];
   }
 #pragma unroll
   for (float& total : totals) {
@@ -315,12 +315,12 @@ __global__ void __launch_bounds__(kPartProbes* kWarpSize)
       if (slot + lanes < kWarpSize) total += above;
     }
   }
-  const float weight = totals[kSketchChannels];
+  const float weight = totals[kFoldedChannels];
   const bool lost = weight < kLeastKeptWeight * __shfl_sync(kAllLanes, weight, kLevels);
   double norm = 0;
   double error = 0;
 #pragma unroll
-  for (int at = 0; at < kSketchChannels; ++at) {
+  for (int at = 0; at < kFoldedChannels; ++at) {
     const float value = lost ? 0 : totals[at] / weight;
     const double exact = __shfl_sync(kAllLanes, value, kLevels);
     norm += exact * exact;
@@ -349,7 +349,7 @@ __global__ void __launch_bounds__(kLevels* kWarpSize)
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  decisions.density = least_density(levels, sums, entry.tolerance, entry.dtype);
+  decisions.density = least_density(levels, sums, entry.tolerance, entry.dtype, decisions.rounding);
   if (decisions.density >= 1) decisions.sight.keys = 0;
 }
 

@@ -1,8 +1,8 @@
 // The engine attends to the picks as to small pages.
-#include "adaptive/cutter.h"
 #include "adaptive/sketch/picks.h"
 #include "attention/call.h"
 #include "core/backend.h"
+#include "core/cutter.h"
 
 namespace skiptile::adaptive {
 namespace {
@@ -11,7 +11,6 @@ constexpr const char* kOperation = "adaptive.decode";
 
 void bind_mask(const Checker& check, const std::optional<Tensor>& mask, PickParams& params) {
   if (!mask) return;
-  constexpr DType kBoolOnly[] = {DType::kBool};
   check.tensor({"mask", mask}, 4);
   check.dtype({"mask", mask}, kBoolOnly);
   check.shaped({"mask", mask}, {mask->size(0) == 1 ? 1 : params.shape.batch, 1, 1, mask->size(3)});
@@ -35,12 +34,14 @@ PickParams bind(const Checker& check, const Tensor& q, const PagedCache& cache,
                 const Tensor& page_table, const Tensor& lengths, const DecodeOptions& options) {
   attention::check_queries(check, q);
   check.in_range("the number of new tokens", q.size(1), 0, kMostNewTokens);
-  attention::check_keys(check, q, {"cache.k", cache.k}, {"cache.v", cache.v}, 4);
+  attention::check_pages(check, q, {"cache.k", cache.k}, {"cache.v", cache.v});
   check.in_range("keys", options.keys, 1, INT64_MAX);
   PickParams params{attention::bind_inputs(check, q, cache.k, cache.v, options.scale),
                     SketchView(check, cache),
                     Paging(check, cache.k, page_table, lengths, 1, attention::kMaxTokens)};
   check.shaped({"page_table", page_table}, {params.shape.batch, page_table.size(1)});
+  params.k_scale = {check, {"k_scale", options.k_scale}, {"cache.k", cache.k}};
+  params.v_scale = {check, {"v_scale", options.v_scale}, {"cache.v", cache.v}};
   bind_mask(check, options.mask, params);
   const auto keys = static_cast<int>(lesser<int64_t>(options.keys, params.paging.capacity));
   params.pick_count = lesser(greater(ceil_div(keys, kPickKeys), kLeastPicks), params.candidates());
@@ -86,6 +87,8 @@ void point_at_picks(attention::Call& call, const PickParams& params) {
   sequences.key_lengths.values =
       IndexView(Tensor::strided(params.picked_lengths, DType::kInt32, {params.shape.batch}, {1}));
   attention::EngineCall& engine = call.engine();
+  engine.k_scale = params.k_scale;
+  engine.v_scale = params.v_scale;
   engine.paging = params.paging;
   engine.paging.page_size = Divisor(kPickKeys);
   engine.picks = params.picks;
@@ -124,7 +127,9 @@ void decode(const Context& context, const Tensor& q, const PagedCache& cache,
                   {"cache.sketch", cache.sketch},
                   {"page_table", page_table},
                   {"lengths", lengths},
-                  {"mask", options.mask}});
+                  {"mask", options.mask},
+                  {"k_scale", options.k_scale},
+                  {"v_scale", options.v_scale}});
   if (shape.empty()) return;
   for (int sequence = 0; sequence < shape.batch && !context.device.is_cuda(); ++sequence) {
     params.paging.pages_are_good(sequence, params.paging.length(sequence), 0, 1);

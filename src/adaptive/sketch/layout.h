@@ -1,4 +1,5 @@
-// The sketch: each key in 2 bits a channel, with a low and a step for each channel of 64 keys.
+// The sketch: each key in 2 bits a channel, with a low and a step for each channel of 64 keys. Of
+// e4m3 pages it sketches what they hold, without their scale.
 #pragma once
 
 #include <cmath>

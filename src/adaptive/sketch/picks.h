@@ -37,6 +37,10 @@ struct PickParams : attention::Inputs {
   SKIPTILE_HD int candidates() const { return paging.capacity / kPickKeys; }
   SKIPTILE_HD bool picks_all(int length) const { return length <= pick_count * kPickKeys; }
 
+  // The sign of the logits' scale, and the scale of e4m3 pages.
+  SKIPTILE_HD float query_factor(int unit) const {
+    return (negate_q ? -1.0F : 1.0F) * k_scale(unit % shape.kv_heads);
+  }
   SKIPTILE_HD int64_t query_offset(int unit, int row) const {
     const int head = unit % shape.kv_heads * shape.group() + row % shape.group();
     return q.offset(unit / shape.kv_heads, row / shape.group(), head);

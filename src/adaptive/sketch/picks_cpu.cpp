@@ -63,7 +63,7 @@ void score_run(const PickParams& params, int unit, int run, int length) {
   for (int key = 0; key < kSketchKeys; ++key) {
     shown[key] = first + key < length && params.shows(sequence, first + key);
   }
-  const float scale = params.negate_q ? -params.log2_scale : params.log2_scale;
+  const float scale = params.log2_scale * params.query_factor(unit);
   for (int row = 0; row < params.rows(); ++row) {
     float query[kMaxHeadDim];
     cpu::read_floats(params.q.data, params.dtype, params.query_offset(unit, row),

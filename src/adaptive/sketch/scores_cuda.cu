@@ -22,7 +22,7 @@ __device__ __forceinline__ Pairs read_query(const PickParams& params, int unit, 
                                             int panel) {
   const int first = panel * kPanelChannels + lane_index() % 4 * kWordChannels;
   const int64_t offset = params.query_offset(unit, row);
-  const float lift = params.negate_q ? -kLift : kLift;
+  const float lift = kLift * params.query_factor(unit);
   uint16_t bits[kWordChannels] = {};
 #pragma unroll
   for (int at = 0; at < kWordChannels; ++at) {

@@ -26,7 +26,9 @@ void check_values_and_run(const Context& context, const UpdateParams& params) {
 SketchView::SketchView(const Checker& check, const PagedCache& cache) {
   const Argument k("cache.k", cache.k);
   check.tensor(k, 4);
-  check.dtype(k, cache.k.device.is_cuda() ? DTypes(kHalfTypes) : DTypes(kFloatTypes));
+  constexpr DType kPageTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                  DType::kFloat8E4M3};
+  check.dtype(k, DTypes(kPageTypes).subspan(cache.k.device.is_cuda() ? 1 : 0));
   attention::check_head_dim(check, k);
   check.in_range("the page size of cache.k", cache.k.size(1), 1, attention::kMaxTokens);
   check.require(cache.k.size(1) % kSketchKeys == 0, "cache.k has a page size of ", cache.k.size(1),
@@ -74,6 +76,7 @@ void append(const Context& context, const PagedCache& cache, const Tensor& k, co
   UpdateParams params = bind_cache(check, cache);
   attention::check_keys(check, cache.k, {"cache.k", cache.k}, {"cache.v", cache.v}, 4);
   check.tensor({"k", k}, 4);
+  check.dtype({"k", k}, kFloatTypes);
   const int64_t batch = cache.k.size(0);
   check.in_range("the batch size", batch, 0, 1 << 20);
   check.in_range("the number of new tokens", k.size(1), 0, cache.k.size(1));

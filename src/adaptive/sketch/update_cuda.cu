@@ -1,5 +1,6 @@
 // A block keeps to one panel of one head, and takes every n-th of a sequence's stale runs.
 #include "adaptive/sketch/update.h"
+#include "attention/forward/float8_rows.cuh"
 #include "attention/forward/warp_attention.cuh"
 
 namespace skiptile::adaptive {
@@ -96,12 +97,18 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
     const int keys = lesser(fresh.end - run * kSketchKeys, kSketchKeys);
     const attention::Heads& k = params.k;
-    attention::load_rows<kThreads, 2>(
-        shared.keys, k, params.head_dim - first_channel, false, threadIdx.x, [&](int row) {
-          return attention::RowPlace{
-              k.offset(slot.page, slot.token + row, kv_head) + first_channel * k.channel_stride,
-              row < keys};
-        });
+    const auto place_of = [&](int row) {
+      return attention::RowPlace{
+          k.offset(slot.page, slot.token + row, kv_head) + first_channel * k.channel_stride,
+          row < keys};
+    };
+    const int channels = params.head_dim - first_channel;
+    if (params.dtype == DType::kFloat8E4M3) {
+      attention::load_float8_rows<kThreads>(shared.keys, k, channels, place_of);
+      attention::widen_rows<kType, kThreads>(shared.keys, 1);
+    } else {
+      attention::load_rows<kThreads, 2>(shared.keys, k, channels, false, threadIdx.x, place_of);
+    }
     attention::await_tile();
     quantise<kType>(shared, keys, params.sketch.at(slot, kv_head)[panel]);
   }

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "attention/forward/forward.h"
 #include "attention/forward/query_block.h"
 
 #ifdef __x86_64__
@@ -11,6 +12,17 @@
 
 namespace skiptile::attention {
 inline namespace SKIPTILE_ISA {
+
+// Block::start(), for any block.
+template <class Block, class PlaceOf>
+void start_block(Block& block, const EngineParams& params, int sequence, int kv_head,
+                 const PlaceOf& place_of) {
+  if constexpr (std::is_same_v<Block, QuantisedBlock>) {
+    block.start(params, place_of, params.channels_of(sequence, kv_head).key_means);
+  } else {
+    block.start(params, place_of);
+  }
+}
 
 // Calls body(std::type_identity<Block>). `isa` is active_isa(), which is too slow to ask each time.
 template <class Body>

@@ -72,16 +72,28 @@ SKIPTILE_HD cpu::Floats scaled(const LogitEdits& edits, cpu::Floats products) {
       [](Floats x) { return 1.0F / x; });
 }
 
+// Adds what `out` holds of a row's near keys.
+inline void add_near_keys(const EngineParams& params, int batch, Row place, float* sums,
+                          LogSum& weights) {
+  const Heads& out = params.out;
+  float near[kMaxHeadDim];
+  cpu::read_floats(out.data, params.dtype, out.offset(batch, place.token, place.head),
+                   out.channel_stride, params.shape.value_dim, near);
+  const auto [own, other] = weights.add(params.near_weights(batch, place), params.log2_scale);
+  for (int at = 0; at < params.shape.value_dim; ++at) sums[at] = sums[at] * own + near[at] * other;
+}
+
 // Stores a row of the result, or of a split's. `sums` is used up.
 inline void store_row(const EngineParams& params, const Work& work, int row, float* sums,
                       LogSum weights) {
   const int value_dim = params.shape.value_dim;
+  const Row place = params.row_of(work, row);
+  if (params.adds_near_keys(work)) add_near_keys(params, work.batch, place, sums, weights);
   if (work.partial >= 0) {
     memcpy(params.partial_sums(work.partial, row), sums, value_dim * sizeof(float));
     *params.partial_weights(work.partial, row) = weights;
     return;
   }
-  const Row place = params.row_of(work, row);
   const float factor = params.end(work, place, weights, true);
   for (int channel = 0; channel < value_dim; ++channel) sums[channel] *= factor;
   cpu::write_floats(sums, value_dim, params.out.data, params.dtype,

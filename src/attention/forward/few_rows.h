@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/forward/cpu_work.h"
+#include "attention/forward/query_block.h"
 #include "cpu/reduce.h"
 
 namespace skiptile::attention {
@@ -12,8 +13,9 @@ inline constexpr int kMostFewRows = 16;
 
 // Whether k and v can be read where they lie, in whole vectors.
 inline bool has_whole_vectors(const EngineParams& params, const Work& work) {
-  return params.keys(work).channel_stride == 1 && params.values(work).channel_stride == 1 &&
-         params.shape.head_dim % cpu::kLanes == 0 && params.shape.value_dim % cpu::kLanes == 0;
+  return params.key_dtype == params.dtype && params.keys(work).channel_stride == 1 &&
+         params.values(work).channel_stride == 1 && params.shape.head_dim % cpu::kLanes == 0 &&
+         params.shape.value_dim % cpu::kLanes == 0;
 }
 
 // Reads k and v as kType. Without whole vectors that must be fp32, to which it widens them.
@@ -26,7 +28,10 @@ class FewRows {
     for (int row = 0; row < rows_; ++row) {
       const Row place = params.row_of(work, row);
       float* query = queries_[row].lanes;
-      widen(params.q, params.q.offset(work.batch, place.token, place.head), head_dim, query);
+      cpu::read_floats(params.q.data, params.dtype,
+                       params.q.offset(work.batch, place.token, place.head),
+                       params.q.channel_stride, head_dim, query);
+      pad(query, head_dim);
       for (int at = 0; params.negate_q && at < head_dim; ++at) query[at] = -query[at];
       sums_[row] = {};
       totals_[row] = Floats{};
@@ -37,14 +42,14 @@ class FewRows {
   void run() {
     KeySpans spans(params_, work_, kKeys);
     for (KeySpan span = spans.next(); span.count > 0; span = spans.next()) {
-      find_rows(params_.keys(work_), params_.shape.head_dim, span);
+      find_rows(params_.keys(work_), params_.shape.head_dim, params_.k_scale, span);
       int row = 0;
       for (; row + kRowsAtOnce <= rows_; row += kRowsAtOnce) {
         multiply_keys<kRowsAtOnce>(row, span.count);
       }
       for (; row < rows_; ++row) multiply_keys<1>(row, span.count);
       for (row = 0; row < rows_; ++row) soften(row, span);
-      find_rows(params_.values(work_), params_.shape.value_dim, span);
+      find_rows(params_.values(work_), params_.shape.value_dim, params_.v_scale, span);
       for (row = 0; row < rows_;) {
         const bool together = see_alike(row);
         together ? add_values<kRowsAtOnce>(row) : add_values<1>(row);
@@ -68,12 +73,11 @@ class FewRows {
   using Channels = cpu::Column<float, kMaxHeadDim / kLanes>;
   static_assert(kKeys == 8 * sizeof(KeySet), "a set holds a span");
 
-  void widen(const Heads& tensor, int64_t offset, int channels, float* out) const {
-    cpu::read_floats(tensor.data, params_.dtype, offset, tensor.channel_stride, channels, out);
-    for (int at = channels; at % kLanes != 0; ++at) out[at] = 0;
+  static void pad(float* row, int channels) {
+    for (int at = channels; at % kLanes != 0; ++at) row[at] = 0;
   }
 
-  void find_rows(const Heads& tensor, int channels, const KeySpan& span) {
+  void find_rows(const Heads& tensor, int channels, const HeadScales& scales, const KeySpan& span) {
     const bool in_place = has_whole_vectors(params_, work_);
     for (int key = 0; key < span.count; ++key) {
       const auto [outer, token] = params_.slot_of(work_, span.first + key);
@@ -84,7 +88,8 @@ class FewRows {
           __builtin_prefetch(operand_[key] + at, 0, 2);
         }
       } else if constexpr (kType == DType::kFloat32) {
-        widen(tensor, offset, channels, widened_[key].lanes);
+        read_key_row(params_, tensor, offset, channels, scales(work_.kv_head), widened_[key].lanes);
+        pad(widened_[key].lanes, channels);
         operand_[key] = widened_[key].lanes;
       }
     }

@@ -4,6 +4,7 @@
 
 #include "attention/plan/logit_edits.h"
 #include "attention/plan/schedule.h"
+#include "attention/quantize/store.h"
 #include "core/grid_transpose.h"
 #include "core/isa.h"
 #include "core/paging.h"
@@ -58,10 +59,40 @@ struct EngineParams : Inputs {
   float* partials = nullptr;
   int* saw_nan = nullptr;  // if given, a GPU sets it when an output is not finite
   Gate gate;
+  QuantisedKeys quantised;
+  // If given, [batch][heads][queries]: `out` holds the result over the near keys, and this its
+  // log-sum-exp.
+  const float* near_lse = nullptr;
 
   SKIPTILE_HD bool paged() const { return paging.table.present(); }
   SKIPTILE_HD const Heads& keys(const Work& work) const { return work.placed ? placed_k : k; }
   SKIPTILE_HD const Heads& values(const Work& work) const { return work.placed ? placed_v : v; }
+
+  SKIPTILE_HD int sequence_count() const {
+    return mask.sequences.packed ? mask.sequences.count : shape.batch;
+  }
+  SKIPTILE_HD const HeadChannels& channels_of(int sequence, int kv_head) const {
+    return quantised.channels[int64_t{sequence} * shape.kv_heads + kv_head];
+  }
+  // The quantised block that begins at `key`.
+  SKIPTILE_HD uint8_t* block_at(int sequence, bool placed, int kv_head, int key) const {
+    const bool packed = mask.sequences.packed;
+    const int64_t head = quantised.head_index(shape, packed ? 0 : sequence, placed, kv_head);
+    return quantised.block(head, key / kBlockKeys + (packed ? kSequenceBlocks * sequence : 0));
+  }
+  SKIPTILE_HD const uint8_t* block_at(const Work& work, int key) const {
+    return block_at(work.sequence, work.placed, work.kv_head, key);
+  }
+
+  SKIPTILE_HD bool adds_near_keys(const Work& work) const {
+    return near_lse != nullptr && (work.partial < 0 || work.partial % schedule.splits == 0);
+  }
+  SKIPTILE_HD LogSum near_weights(int batch, Row row) const {
+    if (row.token < 0) return LogSum::empty();
+    const float lse =
+        near_lse[(int64_t{batch} * shape.heads + row.head) * shape.queries + row.token];
+    return LogSum::of_log(quick_quotient(lse, log2_scale * kLn2));
+  }
 
   // A job without queries has nothing else set.
   SKIPTILE_HD void plan(int job, Work& work) const {
@@ -127,7 +158,12 @@ struct EngineCall : EngineParams {
 
   bool needs_preparing() const { return finds_segments || key_marks != nullptr; }
   ScheduleLimits limits() const {
-    return {partial_bytes, paged() ? paging.page_size.value() : 0, edits.scales};
+    const KeyFormat format = quantised.present()               ? KeyFormat::kQuantised
+                             : key_dtype == DType::kFloat8E4M3 ? KeyFormat::kFloat8
+                                                               : KeyFormat::kOwn;
+    // Only a single run can be split.
+    return {mask.sequences.part == KeyPart::kNear ? 0 : partial_bytes,
+            paged() ? paging.page_size.value() : 0, edits.scales, format};
   }
 };
 

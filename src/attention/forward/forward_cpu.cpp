@@ -2,6 +2,7 @@
 #include "attention/forward/few_rows.h"
 #include "attention/forward/splits.h"
 #include "attention/plan/prepare.h"
+#include "attention/quantize/quantize_cpu.h"
 #include "cpu/threads.h"
 
 namespace skiptile::attention {
@@ -20,7 +21,7 @@ class RowBlock {
     work_ = &work;
     first_row_ = first_row;
     rows_ = lesser(Block::kRows, params.row_count(work) - first_row);
-    block_.start(params, [&](int row) {
+    start_block(block_, params, work.sequence, work.kv_head, [&](int row) {
       const Row place = params.row_of(work, first_row + row);
       return RowPlace{params.q.offset(work.batch, place.token, place.head), place.token >= 0};
     });
@@ -149,12 +150,17 @@ void run_cpu<cpu::kIsa>(const EngineCall& given) {
   EngineCall call = given;
   const Schedule& schedule = call.schedule = cpu_schedule(call.shape, call.mask, call.limits());
   prepare_on_host(call);
+  if (call.quantised.present()) {
+    measure_channels(call);
+    round_keys(call);
+  }
   const int64_t keys = greater(call.shape.keys, call.mask.sequences.longest_keys) / schedule.splits;
   const Isa isa = active_isa();
   for_jobs(call, 0, 1, kCpuTileRows * (keys + call.shape.head_dim) * 16,
            [&](const EngineParams& params, const Work& work) {
+             if (params.quantised.present()) return attend_blocks<QuantisedBlock>(params, work);
              if (params.row_count(work) <= kMostFewRows) return attend_few_rows(params, work);
-             with_block_type(params.dtype, isa, [&]<class Block>(std::type_identity<Block>) {
+             with_block_type(params.key_dtype, isa, [&]<class Block>(std::type_identity<Block>) {
                attend_blocks<Block>(params, work);
              });
            });

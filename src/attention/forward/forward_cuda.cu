@@ -3,6 +3,7 @@
 #include "attention/forward/mma_sync.cuh"
 #include "attention/forward/splits.h"
 #include "attention/plan/prepare.h"
+#include "attention/quantize/quantize.h"
 #include "cuda/launch.cuh"
 
 namespace skiptile::attention {
@@ -14,6 +15,11 @@ void run_cuda(const Context& context, const EngineCall& given) {
   call.schedule = hopper ? hopper->schedule : schedule_for_mma_sync(context, call);
   if (call.needs_preparing()) launch_prepare(context, call);
   if (call.schedule.jobs() == 0) return;
+  if (call.quantised.present()) {
+    call.quantised.layout.float8 = hopper.has_value();
+    measure_channels(context, call);
+    quantise_blocks(context, call);
+  }
   if (hopper) {
     launch_hopper(context, call, *hopper);
   } else {

@@ -39,8 +39,8 @@ std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCa
 
 void launch_hopper(const Context& context, const EngineCall& call, const HopperPlan& plan);
 
-// Each dtype is compiled in a file of its own. `early` lets it start under the kernel ahead.
-template <DType kType>
+// kType is what the kernel multiplies in. `early` lets it start under the kernel ahead.
+template <DType kType, KeyFormat kFormat>
 void launch_hopper_kernel(const Context& context, const EngineParams& params,
                           const HopperPlan& plan, bool early);
 

@@ -5,6 +5,7 @@
 #include "attention/forward/lane_softmax.h"
 #include "attention/inputs.h"
 #include "attention/plan/tiles.h"
+#include "attention/quantize/rounding_cpu.h"
 #include "cpu/convert.h"
 #include "cpu/exp2.h"
 #include "cpu/lane_products.h"
@@ -14,10 +15,18 @@ inline namespace SKIPTILE_ISA {
 
 inline constexpr int kCpuBlockKeys = 64;
 
-// Up to kCpuBlockKeys rows of k and v, as fp32.
-class KeyBlock {
+// A row of k or v, which e4m3 pages hold divided by their scale.
+inline void read_key_row(const Inputs& inputs, const Heads& tensor, int64_t offset,
+                         int64_t channels, float scale, float* row) {
+  cpu::read_floats(tensor.data, inputs.key_dtype, offset, tensor.channel_stride, channels, row);
+  for (int at = 0; scale != 1 && at < channels; ++at) row[at] *= scale;
+}
+
+// Some rows of k and v, as fp32.
+template <int kRows>
+class KeyRows {
  public:
-  static constexpr int kCapacity = kCpuBlockKeys;
+  static constexpr int kCapacity = kRows;
   static constexpr bool kPrefetches = false;
 
   // slot_of(row) gives a row's place in the first two dimensions of k and v.
@@ -29,10 +38,10 @@ class KeyBlock {
     count = rows;
     for (int row = 0; row < count; ++row) {
       const auto [outer, token] = slot_of(row);
-      cpu::read_floats(k.data, inputs.dtype, k.offset(outer, token, head), k.channel_stride,
-                       head_dim, keys + row * head_dim);
-      cpu::read_floats(v.data, inputs.dtype, v.offset(outer, token, head), v.channel_stride,
-                       value_dim, values + row * value_dim);
+      read_key_row(inputs, k, k.offset(outer, token, head), head_dim, inputs.k_scale(head),
+                   keys + row * head_dim);
+      read_key_row(inputs, v, v.offset(outer, token, head), value_dim, inputs.v_scale(head),
+                   values + row * value_dim);
     }
     // Products take keys four at a time.
     memset(keys + count * head_dim, 0, (round_up(count, 4) - count) * head_dim * sizeof(float));
@@ -41,20 +50,22 @@ class KeyBlock {
   bool values_are_finite(int value_dim) const { return cpu::is_finite(values, count * value_dim); }
 
   int count = 0;
-  alignas(64) float keys[kCpuBlockKeys * kMaxHeadDim];
-  alignas(64) float values[kCpuBlockKeys * kMaxHeadDim];
+  alignas(64) float keys[kRows * kMaxHeadDim];
+  alignas(64) float values[kRows * kMaxHeadDim];
 };
 
-class QueryBlock {
+// With kRounds, it rounds q and the weights as a call in 8 bits does, a tile of 128 keys at a time.
+template <bool kRounds>
+class QueryRows {
  public:
-  using Keys = KeyBlock;
+  using Keys = KeyRows<kRounds ? 2 * kBlockKeys : kCpuBlockKeys>;
   // With four broadcasts, as many sums as the registers hold.
   static constexpr int kVectors = cpu::kIsa == Isa::kAvx512 ? 4 : 3;
   static constexpr int kRows = kVectors * cpu::kLanes;
 
-  // place_of(row) is where a row begins in q.
+  // place_of(row) is where a row begins in q. `key_means` are for kRounds.
   template <class PlaceOf>
-  void start(const Inputs& inputs, const PlaceOf& place_of) {
+  void start(const Inputs& inputs, const PlaceOf& place_of, const float* key_means = nullptr) {
     head_dim_ = inputs.shape.head_dim;
     value_dim_ = inputs.shape.value_dim;
     softmax_.start(inputs.log2_scale);
@@ -64,6 +75,10 @@ class QueryBlock {
       if (place.exists) {
         cpu::read_floats(inputs.q.data, inputs.dtype, place.offset, inputs.q.channel_stride,
                          head_dim_, channels);
+      }
+      if constexpr (kRounds) {
+        const float offset = place.exists ? round_query(channels, head_dim_, key_means) : 0;
+        offsets_.lanes[row] = inputs.negate_q ? -offset : offset;
       }
       for (int channel = 0; channel < head_dim_; ++channel) {
         queries_[channel].lanes[row] = !place.exists     ? 0.0F
@@ -78,20 +93,29 @@ class QueryBlock {
   // of zero does not hide a value that is not finite, so that takes `skip_hidden`, which is slow.
   // edit(key, part, products) gives the logits.
   template <class Sees, class Edit = Unedited>
-  void attend(const KeyBlock& block, const Sees& sees, bool skip_hidden = false,
+  void attend(const Keys& block, const Sees& sees, bool skip_hidden = false,
               const Edit& edit = {}) {
-    Column weights[kCpuBlockKeys];
+    Column weights[Keys::kCapacity];
     for (int64_t key = 0; key < block.count; key += 4) {
-      cpu::multiply_lanes<4>(
-          block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,
-          [&](int at, int part, Floats logits) { weights[key + at].set(part, logits); });
+      cpu::multiply_lanes<4>(block.keys + key * head_dim_, head_dim_, 1, queries_, head_dim_,
+                             [&](int at, int part, Floats logits) {
+                               weights[key + at].set(part,
+                                                     kRounds ? logits + offsets_[part] : logits);
+                             });
     }
     Floats shrink[kVectors];
     for (int part = 0; part < kVectors; ++part) {
       const auto step = softmax_.advance(weights, block.count, part, sees, edit);
+      auto peak = cpu::broadcast<Floats>(-FLT_MAX);
+      for (int key = 0; kRounds && key < block.count; ++key) {
+        peak = weights[key][part] > peak ? weights[key][part] : peak;
+      }
+      const Floats of_peak = cpu::exp2(step.exponent(peak < step.origin ? peak : step.origin));
       Floats total{};
       for (int key = 0; key < block.count; ++key) {
-        const Floats weight = cpu::exp2(step.exponent(weights[key][part]));
+        const Floats logit = weights[key][part];
+        const Floats weight = kRounds ? coded_exp2((logit - peak) * step.log2_scale) * of_peak
+                                      : cpu::exp2(step.exponent(logit));
         weights[key].set(part, weight);
         total += weight;
       }
@@ -120,7 +144,7 @@ class QueryBlock {
   using Column = cpu::Column<float, kVectors>;  // one number for each query
 
   template <class Sees>
-  void add_seen_values(const KeyBlock& block, const Column* weights, const Floats* shrink,
+  void add_seen_values(const Keys& block, const Column* weights, const Floats* shrink,
                        const Sees& sees) {
     for (int channel = 0; channel < value_dim_; ++channel) {
       for (int part = 0; part < kVectors; ++part) {
@@ -139,7 +163,12 @@ class QueryBlock {
   LaneSoftmax<kVectors> softmax_;
   Column queries_[kMaxHeadDim];
   Column sums_[kMaxHeadDim];
+  Column offsets_;  // each query's product with the mean key
 };
+
+using KeyBlock = KeyRows<kCpuBlockKeys>;
+using QueryBlock = QueryRows<false>;
+using QuantisedBlock = QueryRows<true>;
 
 }  // namespace SKIPTILE_ISA
 }  // namespace skiptile::attention

@@ -9,11 +9,13 @@
 namespace skiptile::attention {
 
 // Starts to fill a tile, by `kThreads` threads. A row whose place_of(row) does not exist reads
-// as zeros, and so do the columns past head_dim.
-template <int kThreads, int kUnroll, int kRows, int kColumns, class PlaceOf>
-__device__ __forceinline__ void load_rows(gpu::SwizzledTile<kRows, kColumns>& tile,
+// as zeros, and so do the columns past head_dim. With kSomeRows, it fills that many from `begin`
+// on.
+template <int kThreads, int kUnroll, int kSomeRows = 0, int kAllRows, int kColumns, class PlaceOf>
+__device__ __forceinline__ void load_rows(gpu::SwizzledTile<kAllRows, kColumns>& tile,
                                           const Heads& tensor, int head_dim, bool negate,
-                                          int thread, PlaceOf place_of) {
+                                          int thread, PlaceOf place_of, int begin = 0) {
+  constexpr int kRows = kSomeRows != 0 ? kSomeRows : kAllRows;
   constexpr int kChunks = kColumns / 8;
   constexpr int kRowStep = kThreads / kChunks;
   const int chunk = static_cast<unsigned>(thread) % kChunks;
@@ -24,8 +26,8 @@ __device__ __forceinline__ void load_rows(gpu::SwizzledTile<kRows, kColumns>& ti
   if (tensor.vector_rows && !negate) {
 #pragma unroll kUnroll
     for (int step = 0; step < kRows; step += kRowStep) {
-      const int row = first_row + step;
-      if (kRows % kRowStep != 0 && row >= kRows) break;
+      if (kRows % kRowStep != 0 && first_row + step >= kRows) break;
+      const int row = begin + first_row + step;
       const RowPlace place = place_of(row);
       ptx::copy_async(ptx::shared_address(&tile.chunk(row, chunk)), data + 8 * chunk + place.offset,
                       has_column && place.exists);
@@ -33,7 +35,7 @@ __device__ __forceinline__ void load_rows(gpu::SwizzledTile<kRows, kColumns>& ti
     return;
   }
 #pragma unroll 1
-  for (int row = first_row; row < kRows; row += kRowStep) {
+  for (int row = begin + first_row; row < begin + kRows; row += kRowStep) {
     const RowPlace place = place_of(row);
     const uint16_t* from = data + place.offset + 8 * chunk * tensor.channel_stride;
     auto* to = reinterpret_cast<uint16_t*>(&tile.chunk(row, chunk));

@@ -13,6 +13,8 @@ struct TileRules {
   Window window;
   int begin;
   int steps;
+
+  __device__ static float log2_count(int /*steps*/) { return 0; }
 };
 
 // A whole warp calls this. Padding shows an interval of a tile's keys, which a window hides for
@@ -60,7 +62,7 @@ __device__ __forceinline__ void scale_logits(float (&logits)[kCount], const Logi
   const float softcap = edits.softcap;
 #pragma unroll
   for (int value = 0; value < kCount; ++value) {
-    asm volatile("mul.f32 %0, %0, %1;" : "+f"(logits[value]) : "f"(scale));
+    multiply_in_place(logits[value], scale);
   }
   if (softcap == 0) return;
   constexpr int kRun = 8;
@@ -95,8 +97,8 @@ struct MaskRow {
 };
 
 // The loads are a short loop, to keep the kernel small.
-template <int kHalf, int kCount>
-__device__ __forceinline__ void hide_by_mask(float (&logits)[kCount], const MaskRow& row) {
+template <int kHalf, class T, int kCount>
+__device__ __forceinline__ void hide_by_mask(T (&logits)[kCount], const MaskRow& row) {
   static_assert(kCount / 2 <= 32, "a bit for each logit of the row");
   uint32_t shown = 0;
 #pragma unroll 4
@@ -105,12 +107,14 @@ __device__ __forceinline__ void hide_by_mask(float (&logits)[kCount], const Mask
   }
 #pragma unroll
   for (int at = 0; at < kCount / 2; ++at) {
-    if ((shown >> at & 1) == 0) logits[at / 2 * 4 + 2 * kHalf + at % 2] = -kInfinity;
+    if ((shown >> at & 1) == 0) logits[at / 2 * 4 + 2 * kHalf + at % 2] = kHidden<T>;
   }
 }
 
-template <DType kType, int kHalf, int kCount>
-__device__ __forceinline__ void add_biases(float (&logits)[kCount], const MaskRow& row, bool wide) {
+template <int kHalf, int kCount>
+__device__ __forceinline__ void add_biases(float (&logits)[kCount], const MaskRow& row,
+                                           DType dtype) {
+  const bool wide = dtype == DType::kFloat32;
   constexpr int kRun = 8;
   const char* element = row.first;
 #pragma unroll
@@ -118,7 +122,7 @@ __device__ __forceinline__ void add_biases(float (&logits)[kCount], const MaskRo
     const int column = at / 2 * 8 + at % 2;
     if (at % kRun == 0 && column >= row.columns) return;  // as in scale_logits()
     const uint32_t bits = ptx::load_half_or_word(element, wide, column < row.columns);
-    const float bias = wide ? __uint_as_float(bits) : gpu::unpack_halves<kType>(bits).x;
+    const float bias = wide ? __uint_as_float(bits) : gpu::unpack_halves(dtype, bits).x;
     asm volatile(
         "{ .reg .pred hides; setp.eq.f32 hides, %1, 0fFF800000; add.f32 %0, %0, %1;"
         " @hides mov.f32 %0, %1; }"
@@ -128,8 +132,8 @@ __device__ __forceinline__ void add_biases(float (&logits)[kCount], const MaskRo
   }
 }
 
-template <DType kType, bool kScales, int kHalf, int kCount>
-__device__ __forceinline__ void apply_mask(float (&logits)[kCount], const EngineParams& params,
+template <bool kScales, int kHalf, class T, int kCount>
+__device__ __forceinline__ void apply_mask(T (&logits)[kCount], const EngineParams& params,
                                            const Work& work, const TileRules& rules,
                                            int first_row) {
   const ElementMask& mask = params.edits.mask;
@@ -137,24 +141,24 @@ __device__ __forceinline__ void apply_mask(float (&logits)[kCount], const Engine
   const MaskRow row{
       mask.elements.address(work.sequence, place.head, place.token, rules.begin + first_column()),
       mask.elements.strides[3], place.token < 0 ? 0 : rules.window.keys.end - first_column()};
-  if (!kScales || mask.dtype == DType::kBool) {
-    hide_by_mask<kHalf>(logits, row);
-  } else {
-    add_biases<kType, kHalf>(logits, row, mask.dtype == DType::kFloat32);
+  if constexpr (kScales) {
+    if (mask.dtype != DType::kBool) return add_biases<kHalf>(logits, row, mask.dtype);
   }
+  hide_by_mask<kHalf>(logits, row);
 }
 
 // `first_row` is the place of the warp's 16 rows in their tile. Without kScales a call has no soft
 // cap and no floating mask.
-template <DType kType, bool kScales, int kCount>
-__device__ __forceinline__ void apply_rules(float (&logits)[kCount], const EngineParams& params,
+template <bool kScales, bool /*kOnlyHides*/ = false, class T, int kCount>
+__device__ __forceinline__ void apply_rules(T (&logits)[kCount], const EngineParams& params,
                                             const Work& work, const TileRules& rules, int steps,
                                             int first_row) {
-  if (kScales && (steps & TileRules::kScale))
-    scale_logits(logits, params.edits, rules.window.keys.end);
+  if constexpr (kScales) {
+    if (steps & TileRules::kScale) scale_logits(logits, params.edits, rules.window.keys.end);
+  }
   if (steps & TileRules::kMask) {
-    apply_mask<kType, kScales, 0>(logits, params, work, rules, first_row);
-    apply_mask<kType, kScales, 1>(logits, params, work, rules, first_row);
+    apply_mask<kScales, 0>(logits, params, work, rules, first_row);
+    apply_mask<kScales, 1>(logits, params, work, rules, first_row);
   }
   if (steps & TileRules::kHide) {
     const Window window = rules.window;

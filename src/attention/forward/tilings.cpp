@@ -21,14 +21,16 @@ std::optional<HopperChoice> choose_hopper_tiling(const Shape& shape, const Mask&
   if (limits.page_size % kLeastPageKeys != 0) return std::nullopt;
   std::optional<HopperChoice> best;
   int narrowest = 0;
-  for (int index = 0; index < std::ssize(kHopperTilings); ++index) {
-    const HopperTiling& tiling = kHopperTilings[index];
+  const auto tilings = tilings_for(limits.format);
+  for (int index = 0; index < std::ssize(tilings); ++index) {
+    const HopperTiling& tiling = tilings[index];
     if (!serves(tiling, shape, mask.sequences.block_size)) continue;
     if (limits.scales_logits && !tiling.has(HopperTiling::kScales)) continue;
     const int channels = tiling.head_dim + tiling.value_dim;
     if (!best) narrowest = channels;
-    // A wider kernel can win only by wasting fewer rows.
-    if (channels > narrowest && kHopperTilings[best->tiling].consumers <= tiling.consumers)
+    // A wider kernel can win only by wasting fewer rows, and cannot read narrower blocks.
+    if (channels > narrowest &&
+        (limits.format != KeyFormat::kOwn || tilings[best->tiling].consumers <= tiling.consumers))
       continue;
     const int blocks = tiling.blocks_per_multiprocessor();
     const float cycles = tensor_cycles(tiling.rows() * blocks, tiling.keys, channels);

@@ -2,18 +2,22 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "attention/plan/schedule.h"
 
 namespace skiptile::attention {
 
 struct HopperTiling {
-  // Each costs registers, which no tiling has for all three.
+  // Most cost registers, which no tiling has for all of them.
   enum Feature {
     kNone = 0,
     kQInRegisters = 1,
     kScales = 2,      // soft caps and floating masks
     kChainsJobs = 4,  // a job's first tile shares a turn with the last tile of the job before
+    kTakesTurns =
+        8,        // in 8 bits: a warpgroup issues both products at once, as it always does in 16
+    kAlone = 16,  // one block takes all shared memory, where two would share it
   };
 
   int head_dim;  // the most that it takes; TMA fills a smaller head with zeros
@@ -29,7 +33,7 @@ struct HopperTiling {
   constexpr bool has(Feature feature) const { return (features & feature) != 0; }
   constexpr int rows() const { return 64 * consumers; }
   constexpr int blocks_per_multiprocessor() const {
-    return consumers == 1 && head_dim <= 128 ? 2 : 1;
+    return consumers == 1 && head_dim <= 128 && !has(kAlone) ? 2 : 1;
   }
 };
 
@@ -56,13 +60,41 @@ inline constexpr HopperTiling kHopperTilings[] = {
     {256, 256, 2,  64, 3, 2, 1, kScales,                 0.92F},
     {256, 256, 1,  64, 3, 3, 1, kScales,                 0.55F},
 };
+
+// Efficiencies are beside the rate of 16 bits.
+inline constexpr HopperTiling kQuantisedTilings[] = {
+    { 64,  64, 3, 128, 4, 4, 2, kNone,                   1.30F},
+    { 64,  64, 2, 128, 4, 4, 2, kTakesTurns | kScales,   1.15F},
+    { 64,  64, 1,  64, 4, 4, 2, kScales,                 0.75F},
+    {128, 128, 3, 128, 3, 3, 2, kNone,                   1.65F},
+    {128, 128, 2, 128, 4, 4, 2, kTakesTurns,             1.55F},
+    {128, 128, 2, 128, 4, 4, 2, kScales,                 1.40F},
+    {128, 128, 1,  64, 3, 3, 2, kScales,                 1.00F},
+    {256, 256, 2,  64, 3, 3, 1, kScales,                 1.30F},
+};
+
+// One more warpgroup widens the pages. While it holds a stage, the others are in flight.
+inline constexpr HopperTiling kFloat8Tilings[] = {
+    { 64,  64, 2, 128, 5, 5, 2, kNone,                   0.60F},
+    {128, 128, 2,  64, 5, 5, 2, kScales,                 0.70F},
+    {128, 128, 1,  64, 6, 6, 2, kAlone,                  0.50F},
+    {256, 256, 1,  64, 3, 3, 1, kScales,                 0.50F},
+};
 // clang-format on
 }  // namespace tilings
 
+using tilings::kFloat8Tilings;
 using tilings::kHopperTilings;
+using tilings::kQuantisedTilings;
+
+constexpr std::span<const HopperTiling> tilings_for(KeyFormat format) {
+  if (format == KeyFormat::kQuantised) return kQuantisedTilings;
+  if (format == KeyFormat::kFloat8) return kFloat8Tilings;
+  return kHopperTilings;
+}
 
 struct HopperChoice {
-  int tiling;
+  int tiling;  // in tilings_for()
   Schedule schedule;
 };
 

@@ -18,19 +18,19 @@ __device__ __forceinline__ int count_tiles(const ListParams& params, const Work&
 }
 
 // Hides, in one of a thread's rows, the columns of a box that have no bit in `seen`.
-template <int kCount>
-__device__ __forceinline__ void hide_unseen(float (&logits)[kCount], int box, int half,
-                                            uint64_t seen) {
+template <class T, int kCount>
+__device__ __forceinline__ void hide_unseen(T (&logits)[kCount], int box, int half, uint64_t seen) {
   seen >>= first_column();
 #pragma unroll
   for (int value = 0; value < kCount; ++value) {
     if (half_of(value) != half || column_step(value) / kBlockKeys != box) continue;
-    if ((seen >> column_step(value) % kBlockKeys & 1) == 0) logits[value] = -kInfinity;
+    if ((seen >> column_step(value) % kBlockKeys & 1) == 0) logits[value] = kHidden<T>;
   }
 }
 
-template <DType, bool, int kCount>
-__device__ __forceinline__ void apply_rules(float (&logits)[kCount], const EngineParams& params,
+// With kOnlyHides, the caller adds log2_count().
+template <bool, bool kOnlyHides = false, class T, int kCount>
+__device__ __forceinline__ void apply_rules(T (&logits)[kCount], const EngineParams& params,
                                             const Work& /*work*/, const ListRules& rules, int steps,
                                             int first_row) {
   constexpr int kBoxes = 2 * kCount / kBlockKeys;
@@ -43,7 +43,7 @@ __device__ __forceinline__ void apply_rules(float (&logits)[kCount], const Engin
     }
   } else if (steps == ListRules::kSummaries) {
     static_assert(kRunKeys == 32 && kBlockRuns == 2, "a thread's pair of columns is one block");
-    const float log_of_run = __fdividef(5, params.log2_scale);
+    const float log_of_run = __fdividef(ListRules::log2_count(steps), params.log2_scale);
     const uint32_t shown[] = {
         static_cast<uint32_t>(rules.boxes[0].shown) >> lane_index() % 4,
         static_cast<uint32_t>(rules.boxes[kBoxes - 1].shown) >> lane_index() % 4};
@@ -51,10 +51,14 @@ __device__ __forceinline__ void apply_rules(float (&logits)[kCount], const Engin
     for (int value = 0; value < kCount; ++value) {
       const int block = value / 4 * 4;
       const bool hides = (shown[block / kWordBlocks] >> block % kWordBlocks & 1) == 0;
-      // In place, or the compiler would keep a second copy of the logits.
-      asm volatile("add.f32 %0, %0, %1;"
-                   : "+f"(logits[value])
-                   : "f"(hides ? -kInfinity : log_of_run));
+      if constexpr (kOnlyHides) {
+        if (hides) logits[value] = kHidden<T>;
+      } else {
+        // In place, or the compiler would keep a second copy of the logits.
+        asm volatile("add.f32 %0, %0, %1;"
+                     : "+f"(logits[value])
+                     : "f"(hides ? -kInfinity : log_of_run));
+      }
     }
   }
 }

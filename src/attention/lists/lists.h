@@ -6,8 +6,7 @@
 
 namespace skiptile::attention {
 
-inline constexpr int kBlockKeys = 64;  // that are chosen together
-inline constexpr int kRunKeys = 32;    // that share a summary
+inline constexpr int kRunKeys = 32;  // that share a summary
 inline constexpr int kBlockRuns = kBlockKeys / kRunKeys;
 inline constexpr int kWordBlocks = 32;  // in a word of a list
 
@@ -83,6 +82,11 @@ struct ListRules {
 
   Box boxes[2];
   int steps;
+
+  // Of the keys that each column stands for.
+  SKIPTILE_HD static float log2_count(int steps) {
+    return steps == kSummaries ? count_bits(kRunKeys - 1) : 0;
+  }
 };
 
 template <int kKeys>

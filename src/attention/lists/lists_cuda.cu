@@ -2,6 +2,7 @@
 #include "attention/forward/row_tile.cuh"
 #include "attention/forward/warp_attention.cuh"
 #include "attention/lists/list_rules.cuh"
+#include "attention/quantize/mma_sync.cuh"
 #include "cuda/warp.cuh"
 
 namespace skiptile::attention {
@@ -70,8 +71,8 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Li
     const ListRules& rules = shared.boxes[tile % 2].rules;
 #pragma unroll
     for (int stack = 0; stack < kStacks; ++stack) {
-      apply_rules<kType, false>(warp.logits[stack], params, work, rules, rules.steps,
-                                first_row + 16 * stack);
+      apply_rules<false>(warp.logits[stack], params, work, rules, rules.steps,
+                         first_row + 16 * stack);
     }
     await_tile();
     if (tile + 1 < tiles) load(shared.k, params.k, params.shape.head_dim, tile + 1);
@@ -85,6 +86,38 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Li
   }
 }
 
+template <int kColumns>
+struct QuantisedStorage {
+  using Job = QuantisedJob<kColumns, Storage<kColumns>::kStacks, ListRules>;
+
+  struct Shared : Job::Storage {
+    ListWalk<kBlockKeys> walk;
+    int tiles_left;
+  };
+};
+
+template <int kColumns>
+__global__ void __launch_bounds__(kThreads, kQuantisedBlocks<kColumns>)
+    attend_quantised(const __grid_constant__ ListParams params) {
+  if (!params.gate.is_open()) return;
+  auto& shared = gpu::shared_storage<typename QuantisedStorage<kColumns>::Shared>();
+  if (threadIdx.x == 0) params.plan(blockIdx.x, shared.work);
+  __syncthreads();
+  const int tiles = count_tiles<kBlockKeys>(params, shared.work);
+  if (threadIdx.x == 0) {
+    shared.walk = {params.list_of(shared.work), *params.sight};
+    shared.tiles_left = tiles;
+  }
+  QuantisedStorage<kColumns>::Job::template run<false>(params, shared, [&](auto& step) {
+    if (threadIdx.x != 0) return;
+    step.key = -1;
+    if (shared.tiles_left-- <= 0) return;
+    const auto next = shared.walk.next(params.first_summary);
+    step.key = next.rows[0];
+    shared.walk.describe(next, shared.work.queries.begin, step.rules);
+  });
+}
+
 }  // namespace
 
 void attend_to_lists(const Context& context, ListParams params) {
@@ -92,6 +125,12 @@ void attend_to_lists(const Context& context, ListParams params) {
   with_tile_columns(greater(params.shape.head_dim, params.shape.value_dim), [&](auto columns) {
     using Shared = Storage<columns.value>;
     params.schedule.tile = {Shared::kRows, kBlockKeys};
+    if (params.quantised.present()) {
+      return gpu::launch(context, attend_quantised<columns.value>,
+                         {gpu::grid_size(params.jobs()), kThreads,
+                          sizeof(typename QuantisedStorage<columns.value>::Shared)},
+                         params);
+    }
     with_half_type(params.dtype, [&](auto type) {
       gpu::launch(context, attend<type.value, columns.value>,
                   {gpu::grid_size(params.jobs()), kThreads, sizeof(Shared)}, params);

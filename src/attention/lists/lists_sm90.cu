@@ -13,6 +13,11 @@ inline constexpr HopperTiling kListTilings[] = {
     {128, 128, 2, 128, 3, 2, 2, HopperTiling::kQInRegisters},
     {256, 256, 2,  64, 3, 2, 1, HopperTiling::kNone},
 };
+inline constexpr HopperTiling kQuantisedListTilings[] = {
+    { 64,  64, 2, 128, 4, 4, 2, HopperTiling::kTakesTurns},
+    {128, 128, 2, 128, 4, 4, 2, HopperTiling::kTakesTurns},
+    {256, 256, 2,  64, 2, 2, 1, HopperTiling::kNone},
+};
 // clang-format on
 
 namespace {
@@ -26,7 +31,7 @@ __device__ __forceinline__ void plan_lists(const ListParams& params, Storage<T>&
   int index = blockIdx.x;
   for (JobPosition<T> slot;; slot.advance()) {
     Job& job = shared.jobs[slot.stage];
-    job.done.sleep_until(slot.parity ^ 1);
+    await_job_step<T>(job.done, slot.parity ^ 1);
     const bool finished = index >= params.jobs();
     if (lane_index() == 0 && !finished) params.plan(index, job.work);
     __syncwarp();
@@ -38,15 +43,16 @@ __device__ __forceinline__ void plan_lists(const ListParams& params, Storage<T>&
     job.planned.arrive_as_warp();
     if (finished) return;
 
+    if constexpr (T::kQuantised) prefetch_channels(params, job.work);
     const auto last_user = T::kQueryBuffers == 1 ? slot.previous() : slot.previous().previous();
-    shared.jobs[last_user.stage].done.sleep_until(last_user.parity);
+    await_job_step<T>(shared.jobs[last_user.stage].done, last_user.parity);
     load_queries<gpu::kWarpSize, 4>(shared.q[slot.buffer], params, job.work, lane_index());
     ptx::commit_copies();
     ptx::wait_for_copies<0>();
     ptx::fence_for_async_reads();
     job.has_queries.arrive();
 
-    job.ending.sleep_until(slot.parity);
+    await_job_step<T>(job.ending, slot.parity);
     index = uniform(lane_index() == 0 ? gridDim.x + atomicAdd(params.next_job, 1) : 0);
   }
 }
@@ -82,18 +88,25 @@ __device__ __forceinline__ void load_lists(const ListParams& params, const KeyMa
       bool cleans = false;
 #pragma unroll
       for (int box = 0; box < tile.kBoxes; ++box) {
-        cleans |= kOperand == kV && tile.rows[box] >= 0 && walk.real_rows(tile, box) != ~0ULL;
+        cleans |= kOperand == kV && !T::kQuantised && tile.rows[box] >= 0 &&
+                  walk.real_rows(tile, box) != ~0ULL;
         tile.rows[box] = uniform(tile.rows[box]);
       }
-      ring.empty[at.stage].wait(at.parity ^ 1);
+      await_stage<T>(ring.empty[at.stage], at.parity ^ 1);
       Barrier& arrived = cleans ? shared.landed : ring.full[at.stage];
       if (ptx::elect_one()) {
         if (kOperand == kK) walk.describe(tile, job.work.queries.begin, shared.rules[at.stage]);
-        arrived.arrive_expecting(sizeof(Tile));
+        arrived.arrive_expecting(loaded_bytes<T, Tile>());
 #pragma unroll
         for (int box = 0; box < tile.kBoxes; ++box) {
-          load_panels(buffers[at.stage], box * kBlockKeys, maps.of[kOperand], arrived,
-                      {tile.rows[box], kv_head, 0}, false);
+          if constexpr (T::kQuantised) {
+            // A box without keys is hidden, so any block will do.
+            const int key = tile.rows[box] < 0 ? tile.rows[0] : tile.rows[box];
+            buffers[at.stage].load(box, params.block_at(0, false, kv_head, key), arrived);
+          } else {
+            load_panels(buffers[at.stage], box * kBlockKeys, maps.of[kOperand], arrived,
+                        {tile.rows[box], kv_head, 0}, false);
+          }
         }
       }
       __syncwarp();
@@ -103,7 +116,8 @@ __device__ __forceinline__ void load_lists(const ListParams& params, const KeyMa
       landed_parity ^= 1;
 #pragma unroll
       for (int box = 0; box < tile.kBoxes; ++box) {
-        clear_other_rows(buffers[at.stage], box, walk.real_rows(tile, box));
+        if constexpr (!T::kQuantised)
+          clear_other_rows(buffers[at.stage], box, walk.real_rows(tile, box));
       }
       ptx::fence_for_async_reads();
       ring.full[at.stage].arrive_as_warp();
@@ -118,7 +132,7 @@ __device__ __forceinline__ void scatter_rows(const ListParams& params, Storage<T
     Job& job = shared.jobs[slot.stage];
     job.planned.wait(slot.parity);
     if (job.key_tiles < 0) return;
-    job.staged.sleep_until(slot.parity);
+    await_job_step<T>(job.staged, slot.parity);
 #pragma unroll 1
     for (int row = 0; row < T::kRows; row += 16) {
       copy_rows_out(params, job.work, shared.q[slot.buffer], row);
@@ -144,33 +158,38 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   });
 }
 
-template <int kIndex = 0>
+template <DType kType, int kIndex = 0>
 void launch_narrowest(const Context& context, ListParams params, const KeyMaps& maps) {
-  using T = Tiling<kIndex, kListTilings, ListRules>;
-  if constexpr (kIndex + 1 < std::size(kListTilings)) {
+  constexpr bool kQuantised = kType == DType::kInt8;
+  using T = Tiling<(kQuantised ? kQuantisedListTilings : kListTilings)[kIndex],
+                   kQuantised ? KeyFormat::kQuantised : KeyFormat::kOwn, ListRules>;
+  if constexpr (T::kHeadDim < kMaxHeadDim) {
     if (greater(params.shape.head_dim, params.shape.value_dim) > T::kHeadDim)
-      return launch_narrowest<kIndex + 1>(context, params, maps);
+      return launch_narrowest<kType, kIndex + 1>(context, params, maps);
   }
   params.schedule.tile = {T::kRows, T::kKeys};
   const int blocks = lesser(params.jobs(), gpu::device_info(context.device).multiprocessors);
-  with_half_type(params.dtype, [&](auto type) {
-    gpu::launch(context, attend_listed<type.value, T>,
-                {gpu::grid_size(blocks), T::kThreads, sizeof(Storage<T>)}, params, maps);
-  });
+  gpu::launch(context, attend_listed<kType, T>,
+              {gpu::grid_size(blocks), T::kThreads, sizeof(Storage<T>)}, params, maps);
 }
 
 }  // namespace
 }  // namespace hopper
 
 bool launch_lists_on_hopper(const Context& context, const ListParams& params) {
-  hopper::KeyMaps maps;
+  hopper::KeyMaps maps{};
+  if (params.quantised.present()) {
+    hopper::launch_narrowest<DType::kInt8>(context, params, maps);
+    return true;
+  }
   Shape values = params.shape;
   values.head_dim = values.value_dim;
   if (!make_key_map(params.k, params.shape, kBlockKeys, maps.of[kK]) ||
       !make_key_map(params.v, values, kBlockKeys, maps.of[kV])) {
     return false;
   }
-  hopper::launch_narrowest(context, params, maps);
+  with_half_type(params.dtype,
+                 [&](auto type) { hopper::launch_narrowest<type.value>(context, params, maps); });
   return true;
 }
 

@@ -49,6 +49,12 @@ struct Segment {
   Interval keys;
 };
 
+// A language model's query leans on a few keys, whose rounding no average hides: its own last ones
+// and its sequence's first. So a causal call in 8 bits takes those in 16, as a call of its own.
+enum class KeyPart { kAll, kNear, kFar };
+inline constexpr int kLeadKeys = 64;
+inline constexpr int kNearKeys = 64;
+
 // Within each sequence, the real keys in reach of a query's position; and of them the marked.
 struct SequenceMask {
   int count = 0;
@@ -66,6 +72,12 @@ struct SequenceMask {
   // Causal tiles differ in length, so the longest of this many kv heads start first. More heads
   // would balance the tail better, but push each other's keys out of the L2 cache.
   int kv_heads_together = 1;
+  KeyPart part = KeyPart::kAll;
+
+  SKIPTILE_HD Segment segment_of(const Shape& shape, int sequence) const {
+    return segments != nullptr ? segments[sequence]
+                               : Segment{{0, shape.queries}, {0, key_lengths(sequence)}};
+  }
 
   SKIPTILE_HD Window window_of(const Segment& segment) const {
     const int64_t shift = segment.keys.end - segment.queries.end;
@@ -74,6 +86,19 @@ struct SequenceMask {
       return static_cast<int>(clamped<int64_t>(side + shift, -kUnbounded, kUnbounded));
     };
     return {segment.keys, {moved(reach.begin), moved(reach.end)}};
+  }
+
+  // What this part has of a sequence's window, but for the near part's first keys.
+  SKIPTILE_HD Window part_of(Window window) const {
+    if (part == KeyPart::kAll) return window;
+    window.keys.begin += kLeadKeys;
+    const int nearest = window.offsets.end - kNearKeys;
+    if (part == KeyPart::kNear) {
+      window.offsets.begin = greater(window.offsets.begin, nearest);
+    } else {
+      window.offsets.end = nearest;
+    }
+    return window;
   }
 
   // A bound, for ragged batches.
@@ -89,9 +114,7 @@ struct SequenceMask {
       work.queries = {};
       return;
     }
-    const Segment segment = segments != nullptr
-                                ? segments[work.sequence]
-                                : Segment{{0, shape.queries}, {0, key_lengths(work.sequence)}};
+    const Segment segment = segment_of(shape, work.sequence);
     if (packed) work.batch = 0;
     work.queries = tile_of(segment.queries, tile, size);
     if (work.queries.size() <= 0) return;
@@ -100,7 +123,12 @@ struct SequenceMask {
     const bool ends_tensor = segments == nullptr && segment.keys.end == shape.keys;
     work.sound_keys = {window.seen_by(segment.queries.begin).begin,
                        ends_tensor ? kUnbounded : segment.keys.end};
-    work.add_run(window, Overhang::kAfter, size.keys, size.key_alignment);
+    const int origin = segment.keys.begin;
+    if (part == KeyPart::kNear) {
+      work.add_run({{origin, lesser(origin + kLeadKeys, segment.keys.end)}, window.offsets},
+                   Overhang::kAfter, size, origin);
+    }
+    work.add_run(part_of(window), Overhang::kAfter, size, origin);
     if (!marks.present()) return;
     const char* row = marks.address(work.sequence, work.head, work.queries.begin >> mark_shift);
     work.marks = {reinterpret_cast<const uint8_t*>(row), marks.strides[3], mark_shift};
@@ -174,11 +202,11 @@ struct BandMask {
 
     const int length = global_lengths(work.batch);
     if (length < 0) return;
-    work.add_run({{global.begin, global.begin + length}}, Overhang::kBefore, size.keys);
+    work.add_run({{global.begin, global.begin + length}}, Overhang::kBefore, size);
     const Overhang away = global.begin < local.begin ? Overhang::kAfter : Overhang::kBefore;
     const int band_begin = is_global ? local.end : local.begin + sink;
-    work.add_run({{local.begin, band_begin}}, away, size.keys);
-    work.add_run({{band_begin, local.end}, {1 - half_width, half_width}}, away, size.keys);
+    work.add_run({{local.begin, band_begin}}, away, size);
+    work.add_run({{band_begin, local.end}, {1 - half_width, half_width}}, away, size);
   }
 };
 

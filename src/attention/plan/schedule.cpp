@@ -15,25 +15,27 @@ constexpr float kLongestEvenCall = 1e6;  // in cycles; over more, multiprocessor
 constexpr int kFewTiles = 8;
 constexpr int kCpuJobs = 16;
 
-TileSize tile_with(int heads, const SequenceMask& mask, const KernelShape& kernel, int page_size) {
-  const int alignment = mask.block_size != 0   ? kernel.keys
-                        : mask.mark_shift != 0 ? 1 << mask.mark_shift
-                        : page_size != 0       ? std::gcd(page_size, kernel.keys)
-                                               : 1;
+TileSize tile_with(int heads, const SequenceMask& mask, const KernelShape& kernel,
+                   const ScheduleLimits& limits) {
+  const int alignment = mask.block_size != 0                     ? kernel.keys
+                        : limits.format == KeyFormat::kQuantised ? kBlockKeys
+                        : mask.mark_shift != 0                   ? 1 << mask.mark_shift
+                        : limits.page_size != 0 ? std::gcd(limits.page_size, kernel.keys)
+                                                : 1;
   return {kernel.rows / heads, kernel.keys, Divisor(heads), alignment};
 }
 
 // The heads of a group share their keys, so they share tiles unless each has a mask of its own.
 TileSize choose_tile(const Shape& shape, const Mask& mask, const KernelShape& kernel,
-                     int page_size) {
+                     const ScheduleLimits& limits) {
   const SequenceMask& sequences = mask.sequences;
   if (mask.kind == Mask::Kind::kBand || sequences.block_size != 0) {
-    return tile_with(1, sequences, kernel, page_size);
+    return tile_with(1, sequences, kernel, limits);
   }
   int most = std::min(shape.group(), kernel.rows);
   while (shape.group() % most != 0) --most;
-  const TileSize full_rows = tile_with(std::gcd(shape.group(), 64), sequences, kernel, page_size);
-  const TileSize most_heads = tile_with(most, sequences, kernel, page_size);
+  const TileSize full_rows = tile_with(std::gcd(shape.group(), 64), sequences, kernel, limits);
+  const TileSize most_heads = tile_with(most, sequences, kernel, limits);
   return mask.work_count(shape, most_heads) < mask.work_count(shape, full_rows) ? most_heads
                                                                                 : full_rows;
 }
@@ -48,7 +50,10 @@ KeyCounts count_keys(const Shape& shape, const Mask& mask, const TileSize& tile)
   if (mask.kind == Mask::Kind::kBand) return {shape.keys, shape.keys};
   const SequenceMask& sequences = mask.sequences;
   const int queries = std::min(sequences.longest_queries, sequences.longest_keys);
-  const int64_t in_reach = int64_t{sequences.reach.end} - sequences.reach.begin + tile.queries;
+  const int64_t in_reach =
+      tile.queries + (sequences.part == KeyPart::kNear
+                          ? kLeadKeys + kNearKeys
+                          : int64_t{sequences.reach.end} - sequences.reach.begin);
   const int64_t most = std::min<int64_t>(sequences.longest_keys, in_reach);
   if (sequences.reach.end == kUnbounded) return {most, most};
   const int64_t triangle = sequences.longest_keys - std::max(queries - tile.queries, 0) / 2;
@@ -69,7 +74,7 @@ bool has_equal_works(const Mask& mask, const TileSize& tile) {
 
 Schedule make_schedule(const Shape& shape, const Mask& mask, const KernelShape& kernel,
                        const ScheduleLimits& limits) {
-  Schedule best{choose_tile(shape, mask, kernel, limits.page_size)};
+  Schedule best{choose_tile(shape, mask, kernel, limits)};
   best.whole = best.works = mask.work_count(shape, best.tile);
   const KeyCounts keys = count_keys(shape, mask, best.tile);
   const auto job_cycles = [&](int64_t job_keys, int splits) {
@@ -116,7 +121,7 @@ Schedule make_schedule(const Shape& shape, const Mask& mask, const KernelShape& 
 Schedule cpu_schedule(const Shape& shape, const Mask& mask, ScheduleLimits limits) {
   const int block = mask.sequences.block_size;
   const KernelShape kernel{block != 0 ? block : kCpuTileRows, kCpuTileKeys, kCpuJobs, 1e5F};
-  if (mask.work_count(shape, choose_tile(shape, mask, kernel, 0)) >= kCpuJobs) {
+  if (mask.work_count(shape, choose_tile(shape, mask, kernel, limits)) >= kCpuJobs) {
     limits.partial_bytes = 0;
   }
   return make_schedule(shape, mask, kernel, limits);

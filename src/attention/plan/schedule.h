@@ -33,11 +33,15 @@ struct Schedule {
   }
 };
 
+// What a kernel reads k and v as.
+enum class KeyFormat { kOwn, kQuantised, kFloat8 };
+
 // What the caller allows.
 struct ScheduleLimits {
   size_t partial_bytes = SIZE_MAX;
   int page_size = 0;
   bool scales_logits = false;
+  KeyFormat format = KeyFormat::kOwn;
 };
 
 // About the cost of a tile on one of an H100's multiprocessors, with its tensor cores always busy.

@@ -6,13 +6,14 @@
 namespace skiptile::attention {
 
 inline constexpr int kUnbounded = 1 << 30;
+inline constexpr int kBlockKeys = 64;  // that are listed, or quantised, together
 
 // A tile's rows are `queries` tokens by `heads` heads of one group, heads running fastest.
 struct TileSize {
   int queries = 0;
   int keys = 0;
   Divisor heads;
-  int key_alignment = 1;  // where marks or pages want tiles to begin
+  int key_alignment = 1;  // a power of two; where marks, pages or blocks want tiles to begin
 };
 
 struct Interval {
@@ -81,14 +82,14 @@ struct Work {
   KeyRun runs[kMaxRuns];
   KeyMarks marks;
 
-  // `alignment` is for Overhang::kAfter.
-  SKIPTILE_HD void add_run(Window window, Overhang overhang, int tile_keys, int alignment = 1) {
+  // Tiles that must be aligned count from `origin`, and may hang over on both sides.
+  SKIPTILE_HD void add_run(Window window, Overhang overhang, const TileSize& size, int origin = 0) {
     window.keys = {window.seen_by(queries.begin).begin, window.seen_by(queries.end - 1).end};
     if (window.keys.size() <= 0) return;
-    const int begin = window.keys.begin / alignment * alignment;
-    const int tiles = ceil_div(window.keys.end - begin, tile_keys);
-    const bool before = overhang == Overhang::kBefore;
-    runs[run_count++] = {window, before ? window.keys.end - tiles * tile_keys : begin, tiles};
+    const int begin = window.keys.begin - ((window.keys.begin - origin) & (size.key_alignment - 1));
+    const int tiles = ceil_div(window.keys.end - begin, size.keys);
+    const bool before = overhang == Overhang::kBefore && size.key_alignment == 1;
+    runs[run_count++] = {window, before ? window.keys.end - tiles * size.keys : begin, tiles};
   }
 
   // Keeps one of `splits` even shares of the only run.

@@ -28,6 +28,14 @@ SKIPTILE_HD float fast_log2(float x) {
 #endif
 }
 
+SKIPTILE_HD float quick_quotient(float dividend, float divisor) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
+}
+
 // A sum of powers of two: total * 2^(origin * log2_scale). An origin that stays a raw logit cannot
 // overflow, whatever the scale.
 struct alignas(8) LogSum {
@@ -80,13 +88,7 @@ struct alignas(8) LogSum {
 
   SKIPTILE_HD float log2() const { return origin + fast_log2(total); }
   // What turns a weighted sum into a mean. Zero for a row with nothing in it.
-  SKIPTILE_HD float normaliser() const {
-#ifdef __CUDA_ARCH__
-    return total == 0 ? 0.0F : __fdividef(1.0F, total);
-#else
-    return total == 0 ? 0.0F : 1 / total;
-#endif
-  }
+  SKIPTILE_HD float normaliser() const { return total == 0 ? 0.0F : quick_quotient(1, total); }
 };
 
 // The share of a row's softmax, from two logarithms. A row that is not finite has no say.

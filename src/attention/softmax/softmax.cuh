@@ -24,15 +24,29 @@ __device__ __forceinline__ float exponent_of(float logit, float log2_scale) {
   return __fmul_rn(logit, log2_scale);
 }
 
+// These keep their order and their register, where the compiler would copy a whole array.
+__device__ __forceinline__ void multiply_in_place(float& value, float factor) {
+  asm volatile("mul.f32 %0, %0, %1;" : "+f"(value) : "f"(factor));
+}
+__device__ __forceinline__ void add_in_place(float& sum, float value, float factor) {
+  asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(value), "f"(factor));
+}
+
+// What hides a logit, or a product of int8.
+template <class T>
+inline constexpr T kHidden = -kInfinity;
+template <>
+inline constexpr int kHidden<int> = -(1 << 30);
+
 // Hides, in one of a thread's two rows, the columns that are not `seen`.
-template <int kCount>
-__device__ __forceinline__ void hide_outside(float (&logits)[kCount], int half, Interval seen) {
+template <class T, int kCount>
+__device__ __forceinline__ void hide_outside(T (&logits)[kCount], int half, Interval seen) {
   const unsigned size = greater(seen.size(), 0);
   const int first = first_column() - seen.begin;
 #pragma unroll
   for (int value = 0; value < kCount; ++value) {
     if (half_of(value) == half && static_cast<unsigned>(first + column_step(value)) >= size) {
-      logits[value] = -kInfinity;
+      logits[value] = kHidden<T>;
     }
   }
 }

@@ -53,6 +53,13 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool r
                : "memory");
 }
 
+// The same for 8 bytes.
+__device__ __forceinline__ void copy_half_async(uint32_t to, const void* from, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(read ? 8 : 0)
+               : "memory");
+}
+
 __device__ __forceinline__ void copy_word_async(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }

@@ -54,6 +54,27 @@ __device__ __forceinline__ void mma(float* d, const uint32_t* a, const uint32_t*
 #undef SKIPTILE_MMA
 }
 
+// The same for 16 x 32 times 32 x 8 in int8 or uint8. d holds the bits of int32.
+template <DType kType>
+__device__ __forceinline__ void integer_mma(float* d, const uint32_t* a, const uint32_t* b) {
+  int sums[4];
+#pragma unroll
+  for (int at = 0; at < 4; ++at) sums[at] = __float_as_int(d[at]);
+#define SKIPTILE_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type "." type                 \
+      ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == DType::kInt8) {
+    SKIPTILE_MMA("s8");
+  } else {
+    SKIPTILE_MMA("u8");
+  }
+#undef SKIPTILE_MMA
+#pragma unroll
+  for (int at = 0; at < 4; ++at) d[at] = __int_as_float(sums[at]);
+}
+
 // d[0..4) += a[0..4) * b[0..4): a 2:4 matrix of 16 x 32 times 32 x 8. The first two lanes of each
 // four give the nibbles.
 template <DType kType>

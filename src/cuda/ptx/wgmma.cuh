@@ -1,6 +1,8 @@
 // Hopper's asynchronous matrix product, issued by a warpgroup of four warps.
 #pragma once
 
+#include <concepts>
+
 #include "skiptile/tensor.h"
 
 namespace skiptile::ptx {
@@ -29,6 +31,22 @@ class MatrixDescriptor {
   uint32_t low_;
 };
 
+// Describes an operand that lies in cells of 8 rows by 16 bytes, with the cells of each 8 rows side
+// by side.
+template <int kRowBytes>
+class CellDescriptor {
+ public:
+  __device__ explicit CellDescriptor(uint32_t address)
+      : low_(address_field(address) | 128 >> 4 << 16) {}
+
+  __device__ uint64_t at(uint32_t byte_offset) const {
+    return uint64_t{8 * kRowBytes >> 4} << 32 | (low_ + (byte_offset >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
 // Orders earlier writes to registers before the products that follow.
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -50,10 +68,10 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
 }
 
-template <int kCount>
-__device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
+template <std::integral T, int kCount>
+__device__ __forceinline__ void pin(T (&registers)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (T& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
 template <int kRegisters>
@@ -114,6 +132,40 @@ SKIPTILE_WGMMA_BOTH_TYPES(96, 48, 48, 49, 50, 51, 52, 53, 54)
 SKIPTILE_WGMMA_BOTH_TYPES(128, 64, 64, 65, 66, 67, 68, 69, 70)
 SKIPTILE_WGMMA_BOTH_TYPES(192, 96, 96, 97, 98, 99, 100, 101, 102)
 SKIPTILE_WGMMA_BOTH_TYPES(256, 128, 128, 129, 130, 131, 132, 133, 134)
+
+#define SKIPTILE_OPERANDS36 SKIPTILE_OPERANDS32, SKIPTILE_D4(32)
+#define SKIPTILE_NAMES36 SKIPTILE_NAMES32 ",%32,%33,%34,%35"
+#define SKIPTILE_OPERANDS68 SKIPTILE_OPERANDS64, SKIPTILE_D4(64)
+#define SKIPTILE_NAMES68 SKIPTILE_NAMES64 ",%64,%65,%66,%67"
+#define SKIPTILE_I4(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
+#define SKIPTILE_I16(i) SKIPTILE_I4(i), SKIPTILE_I4(i + 4), SKIPTILE_I4(i + 8), SKIPTILE_I4(i + 12)
+#define SKIPTILE_INTEGERS32 SKIPTILE_I16(0), SKIPTILE_I16(16)
+#define SKIPTILE_INTEGERS64 SKIPTILE_INTEGERS32, SKIPTILE_I16(32), SKIPTILE_I16(48)
+
+#define SKIPTILE_INT8_WGMMA(n, count, o0, o1, o2)                                                 \
+  template <bool kAccumulate>                                                                     \
+  __device__ __forceinline__ void int8_wgmma(int (&d)[count], uint64_t a, uint64_t b) {           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8"                           \
+                 " {" SKIPTILE_NAMES##count "}, %" #o0 ", %" #o1 ", %" #o2 ";"                    \
+                 : SKIPTILE_INTEGERS##count : "l"(a), "l"(b), "n"(int{kAccumulate}));             \
+  }
+#define SKIPTILE_FLOAT8_WGMMA(n, count, o0, o1, o2, o3, o4, o5)                                   \
+  template <bool kAccumulate>                                                                     \
+  __device__ __forceinline__ void float8_wgmma(float (&d)[count], const uint32_t* a, uint64_t b) {\
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"                       \
+                 " {" SKIPTILE_NAMES##count "}, {%" #o0 ", %" #o1 ", %" #o2 ", %" #o3 "},"        \
+                 " %" #o4 ", %" #o5 ", 1, 1;"                                                     \
+                 : SKIPTILE_OPERANDS##count                                                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}));    \
+  }
+
+// These multiply 64 x 32 by 32 x n. Rows of b in memory run along the 32.
+SKIPTILE_INT8_WGMMA(64, 32, 32, 33, 34)
+SKIPTILE_INT8_WGMMA(128, 64, 64, 65, 66)
+SKIPTILE_FLOAT8_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+SKIPTILE_FLOAT8_WGMMA(72, 36, 36, 37, 38, 39, 40, 41)
+SKIPTILE_FLOAT8_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+SKIPTILE_FLOAT8_WGMMA(136, 68, 68, 69, 70, 71, 72, 73)
 // clang-format on
 
 }  // namespace skiptile::ptx

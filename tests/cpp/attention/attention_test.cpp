@@ -110,6 +110,26 @@ TEST_P(Attention, RunsWithoutTheWorkspaceThatItsSplitsWouldTake) {
   p.expect_attention([](const Index&, int64_t) { return true; }, true);
 }
 
+TEST_P(Attention, RoundsToEightBitsInAWorkspaceOfItsOwn) {
+  const Problem p(DType::kFloat32, 20, 333, 24);
+  const Array rounded(DType::kFloat32, {2, 20, 2, 24});
+  const size_t bytes = attention::workspace_bytes(p.q, p.k);
+  for (const bool causal : {false, true}) {
+    attention::dense({}, p.q, p.k, p.v, p.out, Scratch(bytes), {.causal = causal});
+    const attention::DenseOptions options{.causal = causal, .precision = Precision::kInt8};
+    EXPECT_THROW(attention::dense({}, p.q, p.k, p.v, rounded, Scratch(bytes), options), Error);
+    attention::dense({}, p.q, p.k, p.v, rounded,
+                     Scratch(bytes + attention::int8_workspace_bytes(p.q, p.k, p.v)), options);
+    double error = 0;
+    double norm = 0;
+    for_each_index(rounded, [&](const Index& at) {
+      error += std::pow(get(rounded, at) - get(p.out, at), 2);
+      norm += std::pow(get(p.out, at), 2);
+    });
+    EXPECT_NEAR(std::sqrt(error / norm), 0.03, 0.025);
+  }
+}
+
 TEST_P(Attention, FollowsABlockMask) {
   const Problem p(DType::kFloat32, 130, 130, 8);
   for (const int64_t block : {64, 128}) {

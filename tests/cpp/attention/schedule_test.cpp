@@ -142,6 +142,23 @@ TEST(Schedule, HasATilingForEverySizeAndOption) {
   }
 }
 
+TEST(Schedule, ReadsQuantisedBlocksAtTheirOwnWidthAndAlignment) {
+  for (int head_dim = 8; head_dim <= kMaxHeadDim; head_dim += 8) {
+    for (const int queries : {1, 900, 90'000}) {
+      const Shape shape{1, 2, 2, queries, 900, head_dim, 8};
+      Mask mask;
+      mask.sequences = {.count = 1, .longest_queries = queries, .longest_keys = 900};
+      const HopperChoice choice =
+          choose_hopper_tiling(shape, mask, kMultiprocessors, {.format = KeyFormat::kQuantised})
+              .value_or(HopperChoice{});
+      Cutter cut(nullptr);
+      EXPECT_EQ(kQuantisedTilings[choice.tiling].head_dim,
+                cut_quantised_keys(cut, Device::cuda(), shape).layout.columns);
+      EXPECT_EQ(choice.schedule.tile.key_alignment, kBlockKeys);
+    }
+  }
+}
+
 size_t gpu_workspace(int64_t heads, int64_t tokens) {
   const Tensor x =
       Tensor::contiguous(nullptr, DType::kBFloat16, {1, tokens, heads, 128}, Device::cuda());

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from adaptive_helpers import clustered, errors_of, moved, on_every_kernel, with_choice
+from adaptive_helpers import clustered, errors_of, moved, on_every_kernel, passages, with_choice
 from helpers import CPU_BACK_ENDS, GPU_BACK_ENDS, assert_same_bits, on, on_each_device, to_numpy
 
 from skiptile import adaptive, attention, reference
@@ -102,19 +102,6 @@ def test_an_entry_with_few_real_keys_runs_exactly(device):
     out, report = adaptive.attention(q, k, v, density=0.3, return_report=True, **options)
     assert report.density.tolist() == pytest.approx([1, 0.3, 1], abs=0.01)
     torch.testing.assert_close(out[::2], attention.dense(q, k, v, **options)[::2])
-
-
-def passages(device, tokens, heads, kv_heads, head_dim):
-    """Like text: runs of queries look for a few runs of keys. Values follow their keys."""
-    topics = torch.from_numpy(np.random.randn(40, kv_heads, head_dim)).float()
-
-    def draw(run, repeats):
-        centres = topics[np.random.randint(40, size=tokens // run + 1).repeat(run)[:tokens]]
-        centres = centres.repeat_interleave(repeats, dim=1)
-        return (centres + 0.4 * torch.from_numpy(np.random.randn(*centres.shape)).float())[None]
-
-    q, k = draw(96, heads // kv_heads), draw(48, 1)
-    return moved(device, (q * 8 / head_dim**0.5, k, k.flip(-1)))
 
 
 @on_each_device

@@ -1,36 +1,35 @@
-// A warpgroup that attends with 64 of a job's rows.
+// A consumer that multiplies in 16 bits.
 #pragma once
 
-#include "attention/forward/hopper/storage.cuh"
+#include "attention/forward/hopper/consumer_role.cuh"
+#include "attention/forward/hopper/widener.cuh"
 #include "attention/forward/row_tile.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace skiptile::attention::hopper {
 
 template <DType kType, class T>
-class Consumer {
+class Consumer : public ConsumerRole<T> {
  public:
-  __device__ Consumer(const EngineParams& params, Storage<T>& shared, int group)
-      : params_(params), shared_(shared), group_(group) {}
+  using ConsumerRole<T>::ConsumerRole;
 
   __device__ __forceinline__ void run() {
-    if (group_ == T::kConsumers - 1) pass_turn();
-    for (;; slot_.advance()) {
-      const int key_tiles = await_job(slot_);
-      if (key_tiles < 0) return;
-      if (has_rows(slot_)) {
-        Softmax softmax;
-        Sums sums = {};
-        if (key_tiles > 0) attend(key_tiles, softmax, sums);
-        finish(slot_, {softmax.row_sum(0), softmax.row_sum(1)}, sums);
-      } else {
-        stand_by(key_tiles);
-        job_at(slot_).staged.arrive_as_warp();
-      }
-    }
+    this->for_jobs([&](int key_tiles) {
+      if constexpr (T::kWidens)
+        fit_queries(params_, job_at(slot_).work, shared_.q[slot_.buffer], first_row(),
+                    row_factors_);
+      Softmax softmax;
+      Sums sums = {};
+      if (key_tiles > 0) attend(key_tiles, softmax, sums);
+      finish(slot_, {softmax.row_sum(0), softmax.row_sum(1)}, sums);
+    });
   }
 
  private:
+  using Role = ConsumerRole<T>;
+  using Role::await_job, Role::await_turn, Role::first_row, Role::has_rows, Role::job_at,
+      Role::pass_turn;
+  using Role::group_, Role::k_, Role::params_, Role::shared_, Role::slot_, Role::v_;
   using QueryTile = typename T::QueryTile;
   using KeyTileData = typename T::KeyTileData;
   using ValueTileData = typename T::ValueTileData;
@@ -40,29 +39,22 @@ class Consumer {
   using Sums = float[T::kValueDim / 2];
   static constexpr int kSteps = T::kHeadDim / 16;
 
-  __device__ __forceinline__ Job& job_at(const JobPosition<T>& slot) const {
-    return shared_.jobs[slot.stage];
-  }
-
-  // Returns its number of key tiles, or -1 at the block's end.
-  __device__ __forceinline__ int await_job(const JobPosition<T>& slot) const {
-    Job& job = job_at(slot);
-    job.planned.wait(slot.parity);
-    const int key_tiles = uniform(job.key_tiles);
-    if (key_tiles >= 0) job.has_queries.wait(slot.parity);
-    return key_tiles;
-  }
-  __device__ __forceinline__ bool has_rows(const JobPosition<T>& slot) const {
-    return 64 * group_ < uniform(params_.row_count(job_at(slot).work));
-  }
-
   __device__ __forceinline__ void finish(const JobPosition<T>& slot, const LogSum (&weights)[2],
-                                         const Sums& sums) {
+                                         Sums& sums) {
     Job& job = job_at(slot);
-    store_rows<kType>(params_, job.work, weights, sums, shared_.q[slot.buffer], first_row(),
-                      job.staged_only);
-    if (job.staged_only) ptx::fence_for_async_reads();
-    job.staged.arrive_as_warp();
+    const auto store = [&](auto type) {
+      store_rows<type.value>(params_, job.work, weights, sums, shared_.q[slot.buffer], first_row(),
+                             job.staged_only);
+    };
+    if constexpr (T::kWidens) {
+      const float v_scale = params_.v_scale(job.work.kv_head);
+#pragma unroll
+      for (float& sum : sums) multiply_in_place(sum, v_scale);
+      gpu::with_half_type(params_.dtype, store);
+    } else {
+      store(DTypeConstant<kType>{});
+    }
+    this->hand_over(job);
   }
 
   // Moves on to the next job and returns its number of key tiles, if this warpgroup has some there.
@@ -135,24 +127,6 @@ class Consumer {
     }
   }
 
-  // A warpgroup without rows keeps the rings and the turns going, and leaves the tensor cores
-  // alone.
-  __device__ __forceinline__ void stand_by(int key_tiles) {
-#pragma unroll 1
-    for (int tile = 0; tile < key_tiles; ++tile) {
-      shared_.k_ring.full[k_.stage].wait(k_.parity);
-      shared_.k_ring.empty[k_.stage].arrive();
-      k_.advance();
-      if (T::kChainsJobs || tile > 0) {
-        await_turn();
-        pass_turn();
-      }
-      shared_.v_ring.full[v_.stage].wait(v_.parity);
-      shared_.v_ring.empty[v_.stage].arrive();
-      v_.advance();
-    }
-  }
-
   __device__ __forceinline__ void multiply_keys(Logits& logits) {
     const QueryTile& q = shared_.q[slot_.buffer];
     // A zero that seems to change, or ptxas would keep a wide head's descriptors on the stack.
@@ -181,9 +155,13 @@ class Consumer {
     const int steps = rules.steps;
     ptx::wgmma_wait<kPending>();
     ptx::pin(logits);
+    if constexpr (T::kWidens) {
+#pragma unroll
+      for (int value = 0; value < T::kKeys / 2; ++value)
+        multiply_in_place(logits[value], row_factors_[half_of(value)]);
+    }
     if (steps != 0)
-      apply_rules<kType, T::kScales>(logits, params_, job_at(slot_).work, rules, steps,
-                                     first_row());
+      apply_rules<T::kScales>(logits, params_, job_at(slot_).work, rules, steps, first_row());
     shared_.k_ring.empty[k_.stage].arrive();
     k_.advance();
     const bool moved = softmax.weigh(logits, params_.log2_scale);
@@ -214,26 +192,8 @@ class Consumer {
     v_.advance();
   }
 
-  // Named barrier 1 + g joins warpgroup g with the one whose turn comes before.
-  __device__ __forceinline__ void await_turn() const {
-    if constexpr (T::kConsumers > 1) ptx::named_barrier_sync(1 + group_, 2 * kWarpgroupThreads);
-  }
-  __device__ __forceinline__ void pass_turn() const {
-    const int next = group_ + 1 == T::kConsumers ? 0 : group_ + 1;
-    if constexpr (T::kConsumers > 1) ptx::named_barrier_arrive(1 + next, 2 * kWarpgroupThreads);
-  }
-
-  __device__ __forceinline__ static int first_row() {
-    return (threadIdx.x - kWarpgroupThreads) / gpu::kWarpSize * 16;
-  }
-
-  const EngineParams& params_;
-  Storage<T>& shared_;
-  const int group_;
-  JobPosition<T> slot_;
-  ptx::RingPosition<T::kKeyStages> k_;
-  ptx::RingPosition<T::kValueStages> v_;
   uint32_t q_parts_[4 * kSteps];
+  float row_factors_[2];  // with e4m3 pages
 };
 
 }  // namespace skiptile::attention::hopper

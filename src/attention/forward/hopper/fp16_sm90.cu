@@ -2,7 +2,8 @@
 
 namespace skiptile::attention {
 
-template void launch_hopper_kernel<DType::kFloat16>(const Context&, const EngineParams&,
-                                                    const HopperPlan&, bool);
+template void launch_hopper_kernel<DType::kFloat16, KeyFormat::kOwn>(const Context&,
+                                                                     const EngineParams&,
+                                                                     const HopperPlan&, bool);
 
 }  // namespace skiptile::attention

@@ -25,13 +25,13 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
   });
 }
 
-template <DType kType, int kIndex = 0>
+template <DType kType, KeyFormat kFormat, int kIndex = 0>
 void launch_tiling(const Context& context, const EngineParams& params, const HopperPlan& plan,
                    bool early) {
-  using T = Tiling<kIndex>;
-  if constexpr (kIndex + 1 < std::size(kHopperTilings)) {
+  using T = Tiling<tilings_for(kFormat)[kIndex], kFormat>;
+  if constexpr (kIndex + 1 < tilings_for(kFormat).size()) {
     if (plan.tiling != kIndex)
-      return launch_tiling<kType, kIndex + 1>(context, params, plan, early);
+      return launch_tiling<kType, kFormat, kIndex + 1>(context, params, plan, early);
   }
   gpu::launch_chained(context, early, attend<kType, T>,
                       {gpu::grid_size(plan.blocks), T::kThreads, sizeof(Storage<T>)}, params,
@@ -40,10 +40,10 @@ void launch_tiling(const Context& context, const EngineParams& params, const Hop
 
 }  // namespace hopper
 
-template <DType kType>
+template <DType kType, KeyFormat kFormat>
 void launch_hopper_kernel(const Context& context, const EngineParams& params,
                           const HopperPlan& plan, bool early) {
-  hopper::launch_tiling<kType>(context, params, plan, early);
+  hopper::launch_tiling<kType, kFormat>(context, params, plan, early);
 }
 
 }  // namespace skiptile::attention

@@ -51,9 +51,9 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, const Tens
   int index = -1;
   for (JobPosition<T> slot;; slot.advance()) {
     Job& job = shared.jobs[slot.stage];
-    job.done.sleep_until(slot.parity ^ 1);
+    await_job_step<T>(job.done, slot.parity ^ 1);
     const auto previous = slot.previous();
-    if (launch.draws) shared.jobs[previous.stage].ending.sleep_until(previous.parity);
+    if (launch.draws) await_job_step<T>(shared.jobs[previous.stage].ending, previous.parity);
     if (lane_index() == 0) {
       do {
         index = index < 0 ? (params.gate.is_open() ? blockIdx.x : launch.jobs)
@@ -83,8 +83,9 @@ __device__ __forceinline__ void plan_jobs(const EngineParams& params, const Tens
       ptx::prefetch_box(maps.queries, lane_index() * T::QueryTile::kPanelColumns, work.head,
                         work.queries.begin, work.batch);
     }
+    if constexpr (T::kQuantised) prefetch_channels(params, work);
     const auto last_user = T::kQueryBuffers == 1 ? previous : previous.previous();
-    shared.jobs[last_user.stage].done.sleep_until(last_user.parity);
+    await_job_step<T>(shared.jobs[last_user.stage].done, last_user.parity);
     fetch_queries<T>(params, maps, launch, job, shared.q[slot.buffer]);
     __syncwarp();
   }
@@ -98,11 +99,11 @@ __device__ __forceinline__ void store_jobs(const TensorMaps& maps, Storage<T>& s
     Job& job = shared.jobs[slot.stage];
     job.planned.wait(slot.parity);
     if (job.key_tiles < 0) return;
-    job.staged.sleep_until(slot.parity);
+    await_job_step<T>(job.staged, slot.parity);
     if (job.staged_only && lane_index() == 0) {
       const Work& work = job.work;
 #pragma unroll
-      for (int panel = 0; panel < T::ValueTileData::kPanels; ++panel) {
+      for (int panel = 0; panel < ceil_div(T::kValueDim, Tile::kPanelColumns); ++panel) {
         ptx::store_box(maps.out,
                        ptx::shared_address(&shared.q[slot.buffer]) + panel * Tile::kPanelBytes,
                        panel * Tile::kPanelColumns, work.head, work.queries.begin, work.batch);

@@ -1,10 +1,13 @@
 #pragma once
 
 #include "attention/forward/hopper/consumer.cuh"
+#include "attention/forward/hopper/quantised_consumer.cuh"
+#include "attention/forward/hopper/widener.cuh"
 
 namespace skiptile::attention::hopper {
 
-// The body of a kernel. Its first four warps call produce(warp, shared), and the rest consume.
+// The body of a kernel. Its first four warps call produce(warp, shared), and the rest consume, but
+// for a last warpgroup that widens e4m3.
 template <DType kType, class T, class Produce>
 __device__ __forceinline__ void take_roles(const EngineParams& params, Produce produce) {
   static_assert((sizeof(Storage<T>) + 1024) * T::kBlocksPerMultiprocessor <= 228 * 1024,
@@ -19,9 +22,14 @@ __device__ __forceinline__ void take_roles(const EngineParams& params, Produce p
   if (warp < 4) {
     if constexpr (T::kSharesRegisters) ptx::release_registers<T::kProducerRegisters>();
     produce(warp, shared);
-  } else {
+  } else if (!T::kWidens || warp < 4 + T::kConsumerWarps) {
     if constexpr (T::kSharesRegisters) ptx::claim_registers<T::kConsumerRegisters>();
-    Consumer<kType, T>(params, shared, warp / 4 - 1).run();
+    std::conditional_t<T::kQuantised, QuantisedConsumer<T>, Consumer<kType, T>>(params, shared,
+                                                                                warp / 4 - 1)
+        .run();
+  } else if constexpr (T::kWidens) {
+    ptx::release_registers<T::kWidenerRegisters>();
+    widen_jobs(shared);
   }
 }
 

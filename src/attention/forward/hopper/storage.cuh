@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/forward/hopper.cuh"
+#include "attention/forward/hopper/quantised_tiles.cuh"
 #include "attention/forward/tile_rules.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -16,10 +17,11 @@ using ptx::kWarpgroupThreads;
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(gpu::kAllLanes, value, 0); }
 
 // An entry of a table of tilings. `Rules` says what a loader tells the consumers about a tile.
-template <int kIndex, const auto& kTable = kHopperTilings, class Rules_ = TileRules>
+template <HopperTiling kEntry, KeyFormat kFormat = KeyFormat::kOwn, class Rules_ = TileRules>
 struct Tiling {
   using Rules = Rules_;
-  static constexpr HopperTiling kEntry = kTable[kIndex];
+  static constexpr bool kQuantised = kFormat == KeyFormat::kQuantised;
+  static constexpr bool kWidens = kFormat == KeyFormat::kFloat8;
   static constexpr int kHeadDim = kEntry.head_dim;
   static constexpr int kValueDim = kEntry.value_dim;
   static constexpr int kConsumers = kEntry.consumers;
@@ -37,16 +39,34 @@ struct Tiling {
   static constexpr bool kChainsJobs =
       kEntry.has(HopperTiling::kChainsJobs) && CUDA_VERSION >= 12080;
   static_assert(!kChainsJobs || (kQueryBuffers == 2 && !kQInRegisters), "both jobs need their q");
+  static constexpr bool kTakesTurns =
+      kQuantised ? kEntry.has(HopperTiling::kTakesTurns) : kConsumers > 1;
   static constexpr int kConsumerWarps = 4 * kConsumers;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr int kThreads = (1 + kConsumers + kWidens) * kWarpgroupThreads;
   static constexpr bool kSharesRegisters = kThreads * kBlocksPerMultiprocessor > 256;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kConsumers == 2 ? 232 : 216;
+  static constexpr int kWidenerRegisters = 56;
+  static constexpr int kConsumerRegisters = kWidens           ? (kConsumers == 2 ? 208 : 248)
+                                            : kConsumers == 3 ? 160
+                                            : kConsumers == 2 ? 232
+                                                              : 216;
 
   using QueryTile = gpu::SwizzledTile<kRows, round_up(kHeadDim, 64)>;
-  using KeyTileData = gpu::SwizzledTile<kKeys, round_up(kHeadDim, 64)>;
-  using ValueTileData = gpu::SwizzledTile<kKeys, round_up(kValueDim, 64)>;
+  using KeyTileData = std::conditional_t<kQuantised, QuantisedKeyTile<kKeys, kHeadDim>,
+                                         gpu::SwizzledTile<kKeys, round_up(kHeadDim, 64)>>;
+  using ValueTileData = std::conditional_t<kQuantised, QuantisedValueTile<kKeys, kValueDim>,
+                                           gpu::SwizzledTile<kKeys, round_up(kValueDim, 64)>>;
 };
+
+// In 8 bits consumers are short of issue slots, which a waiting producer should leave to them.
+template <class T>
+__device__ __forceinline__ void await_job_step(Barrier& barrier, uint32_t parity) {
+  T::kQuantised || T::kWidens ? barrier.doze_until<300>(parity) : barrier.sleep_until(parity);
+}
+template <class T>
+__device__ __forceinline__ void await_stage(Barrier& barrier, uint32_t parity) {
+  T::kQuantised ? barrier.doze_until<T::kKeys * T::kConsumers / 2>(parity) : barrier.wait(parity);
+}
 
 // Enough that the loaders can run into the next job while the last is still being stored.
 inline constexpr int kJobSlots = 3;
@@ -64,19 +84,21 @@ struct Job {
   Barrier has_queries;
   Barrier ending;  // its last tiles are being loaded
   Barrier staged;  // the consumers have finished it
-  Barrier done;
+  Barrier done;    // so have the loaders, the storer and any widener
 };
 
 template <int kStages_>
 struct RingBarriers {
   static constexpr int kStages = kStages_;
 
+  Barrier narrow[kStages];  // e4m3 has come, and is yet to be widened
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  __device__ void init(int readers) {
+  __device__ void init(bool widens, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(1);
+      if (widens) narrow[stage].init(1);
+      full[stage].init(widens ? kWarpgroupThreads : 1);
       empty[stage].init(readers);
     }
   }
@@ -103,6 +125,7 @@ struct Storage {
   typename T::QueryTile q[T::kQueryBuffers];
   typename T::KeyTileData k[T::kKeyStages];
   typename T::ValueTileData v[T::kValueStages];
+  std::conditional_t<T::kQuantised, RoundedQueries<T::kRows, T::kHeadDim>, char> rounded_q;
   typename T::Rules rules[T::kKeyStages];
   RingBarriers<T::kKeyStages> k_ring;
   RingBarriers<T::kValueStages> v_ring;
@@ -115,10 +138,10 @@ struct Storage {
       job.has_queries.init(gpu::kWarpSize);
       job.ending.init(1);
       job.staged.init(T::kConsumerWarps);
-      job.done.init(3 * gpu::kWarpSize);  // the loaders and the storer
+      job.done.init(3 * gpu::kWarpSize + T::kWidens * kWarpgroupThreads);
     }
-    k_ring.init(T::kConsumers * kWarpgroupThreads);
-    v_ring.init(T::kConsumers * kWarpgroupThreads);
+    k_ring.init(T::kWidens, T::kConsumers * kWarpgroupThreads);
+    v_ring.init(T::kWidens, T::kConsumers * kWarpgroupThreads);
     landed.init(1);
     ptx::fence_for_async_reads();
   }

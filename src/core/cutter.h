@@ -4,7 +4,7 @@
 
 #include "core/portable.h"
 
-namespace skiptile::adaptive {
+namespace skiptile {
 
 // Cuts arrays from a workspace, or with none only counts their bytes.
 class Cutter {
@@ -28,4 +28,4 @@ class Cutter {
   size_t bytes_ = 0;
 };
 
-}  // namespace skiptile::adaptive
+}  // namespace skiptile
