@@ -128,7 +128,7 @@ def token_layout(config: Any, frames: int) -> video.Layout:
     return video.Layout(frames // config.tubelet_size, (config.crop_size // config.patch_size) ** 2)
 
 
-def band_method(layout: video.Layout, density: float, precision: Precision) -> Method:
+def band_method(layout: video.Layout, density: float, precision: Precision = None) -> Method:
     half_width = video.half_width(layout, density)
     outside = max(layout.tokens - half_width, 0)
     covered = 1 - outside * (outside + 1) / layout.tokens**2  # all but two corners of the square
@@ -140,7 +140,7 @@ def band_method(layout: video.Layout, density: float, precision: Precision) -> M
     return Method(BAND, density, attend)
 
 
-def adaptive_method(family: str, setting: float, precision: Precision) -> Method:
+def adaptive_method(family: str, setting: float, precision: Precision = None) -> Method:
     density, tolerance = (setting, None) if family == BY_DENSITY else (None, setting)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Attended:

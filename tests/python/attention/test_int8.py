@@ -1,10 +1,12 @@
 """precision="int8" in the exact operations and in video.attention."""
 
+import inspect
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from attention_helpers import (
     counting_qkv,
     dtypes_on,
@@ -153,6 +155,28 @@ def test_a_causal_call_keeps_the_first_and_the_nearest_keys_in_16_bits(device):
     q[:, 1::2] += 8 * k[:, 0]  # and these on the first key
     exact = reference.attention.dense(q, k, v, causal=True).out
     assert error_of(in_8_bits(device, q, k, v, causal=True), exact) < 0.003
+
+
+@on_three_kernels
+def test_the_error_on_a_trained_language_model(device, smollm2):
+    text = transformers.AutoTokenizer.from_pretrained(smollm2)(inspect.getdoc(np.einsum))
+    errors = []
+
+    def compare(module, *heads_first, **options):
+        q, k, v = (x.transpose(1, 2).bfloat16() for x in heads_first[:3])
+        exact = attention.dense(q, k, v, causal=True)
+        errors.append(
+            error_of(attention.dense(q, k, v, causal=True, precision="int8"), wide(exact))
+        )
+        return exact.float(), None
+
+    transformers.AttentionInterface.register("compare_int8", compare)
+    model = transformers.AutoModel.from_pretrained(
+        smollm2, dtype=torch.float32, attn_implementation="compare_int8"
+    )
+    with torch.no_grad():
+        model.to(device)(torch.tensor([text.input_ids[:768]], device=device))
+    assert 0.002 < np.mean(errors) < 0.01
 
 
 @on_three_kernels

@@ -69,6 +69,14 @@ def test_adaptive_attention_is_measured_and_plotted_beside_dense(example, option
         assert [line.get_ydata()[0] for line in axes.lines] == [each[name] for each in results]
 
 
+def test_8_bits_are_measured_alone(example, options, tmp_path):
+    changes = ["--tokens", "2200", "--densities", "--budgets", "--precision", "int8"]
+    assert example.main([*options, *changes, "--output", str(tmp_path)]) == 0
+    dense, *others = json.loads((tmp_path / "results.json").read_text())["results"]
+    moved = max(abs(each["perplexity"] / dense["perplexity"] - 1) for each in others)
+    assert 0 < moved < 0.01
+
+
 def test_a_passage_holds_its_answers_in_order_between_the_text(example, tokenizer):
     text = tokenizer("fog " * 200)["input_ids"]
     passage = example.make_passage(tokenizer, text, 640, seed=1)

@@ -70,6 +70,12 @@ def written_methods():
     return {(method["family"], method["setting"]): method for method in methods}
 
 
+def test_at_density_1_only_8_bits_move_a_layer(run):
+    assert run("--layers", "1", "--densities", "1", "--tolerances", "--precision", "int8") == 0
+    for method in written_methods().values():
+        assert 0.001 < method["layers"][0]["error"] < 0.05
+
+
 def test_frames_are_picked_resized_and_normalised(example, clip):
     pixels = example.read_clip(clip, frames=4, stride=5, size=16)
     assert pixels.shape == (1, 4, 3, 16, 16)

@@ -234,6 +234,8 @@ class Loader {
     arrived.wait(landed_parity_);
     landed_parity_ ^= 1;
     clear_hidden_rows<T::kKeys>(buffer(), params_, work, tile);
+    // The widener reads these rows, and racecheck would not see that a __syncwarp() orders them.
+    if (T::kWidens) ptx::named_barrier_sync(T::kConsumers + 1, gpu::kWarpSize);
     loaded().arrive_as_warp();
   }
 
