@@ -59,11 +59,12 @@ class Barrier {
     if (SKIPTILE_BOUNDED_WAITS) wait(parity);
   }
 
-  // The same where some delay does no harm. A sleeper wakes whenever any barrier moves, and this
-  // not.
+  // The same where some delay does no harm: `sleep_until` wakes whenever any barrier moves.
   template <int kNanoseconds>
   __device__ void doze_until(uint32_t parity) {
-    if (SKIPTILE_BOUNDED_WAITS) return wait(parity);
+#if SKIPTILE_BOUNDED_WAITS
+    wait(parity);
+#else
     for (uint32_t done;; __nanosleep(kNanoseconds)) {
       asm volatile(
           "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; "
@@ -73,6 +74,7 @@ class Barrier {
           : "memory");
       if (done != 0) return;
     }
+#endif
   }
 
   __device__ uint32_t address() const { return shared_address(&state_); }
