@@ -212,9 +212,10 @@ def test_an_attention_function_gets_the_arguments_that_it_names():
     assert gains == [3, 3]
 
 
-def test_an_argument_of_skiptiles_attention_reaches_it():
+@pytest.mark.parametrize("implementation", ["skiptile", "skiptile_int8"])
+def test_an_argument_of_skiptiles_attention_reaches_it(implementation):
     stock, tokens = tiny_model("Qwen3VLText"), random_tokens(1, 20)
-    stock.set_attn_implementation("skiptile")
+    stock.set_attn_implementation(implementation)
     expected = stock(tokens, softcap=0.5).last_hidden_state
     assert not torch.allclose(expected, stock(tokens).last_hidden_state, atol=1e-4)
     assert_same_in_fp32(fused(stock)(tokens, softcap=0.5).last_hidden_state, expected)

@@ -112,7 +112,8 @@ def _forward(
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(layer.config._attn_implementation, recipe.eager)
     others = {name: options[name] for name in options if name not in _USUAL_OPTIONS}
     if others:  # an attention function may name arguments of its own
-        reader = read_call if attend in (_exact.attend, _adaptive_attention.attend) else attend
+        unbound = attend.func if isinstance(attend, functools.partial) else attend
+        reader = read_call if unbound in (_exact.attend, _adaptive_attention.attend) else attend
         refuse_unknown(_OPERATION, others, inspect.signature(reader).parameters)
 
     size = layer.head_dim
