@@ -184,6 +184,7 @@ class Loader {
         const auto [page, token] = params_.paged_slot(work, key + lesser(row, T::kKeys - 1));
         await_buffer();
         if (lane_index() == 0) announce(arrived);
+        if (T::kWidens && lane_index() != 0) arrived.arrive();
         __syncwarp();
         if (row >= T::kKeys) return;
         load_panels<T::kWidens>(buffer(), row, map, arrived, {token, kv_head, page},
@@ -223,6 +224,8 @@ class Loader {
     if (lane_index() == 0) {
       if (kOperand == kK) shared_.rules[ring_.stage] = rules_of<T::kKeys>(params_, work, tile);
       arrived.arrive_expecting(loaded_bytes<T, Tile>());
+    } else if (T::kWidens && !cleans) {
+      arrived.arrive();
     }
     __syncwarp();
     if (row < T::kKeys) {
@@ -234,9 +237,7 @@ class Loader {
     arrived.wait(landed_parity_);
     landed_parity_ ^= 1;
     clear_hidden_rows<T::kKeys>(buffer(), params_, work, tile);
-    // The widener reads these rows, and racecheck would not see that a __syncwarp() orders them.
-    if (T::kWidens) ptx::named_barrier_sync(T::kConsumers + 1, gpu::kWarpSize);
-    loaded().arrive_as_warp();
+    T::kWidens ? loaded().arrive() : loaded().arrive_as_warp();
   }
 
   const EngineParams& params_;

@@ -97,7 +97,8 @@ struct RingBarriers {
 
   __device__ void init(bool widens, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
-      if (widens) narrow[stage].init(1);
+      // Each lane of the loader arrives, or racecheck would not order its cleaning of rows.
+      if (widens) narrow[stage].init(gpu::kWarpSize);
       full[stage].init(widens ? kWarpgroupThreads : 1);
       empty[stage].init(readers);
     }
