@@ -23,14 +23,19 @@ class ConsumerRole {
         attend(key_tiles);
       } else {
         stand_by(key_tiles);
-        job_at(slot_).staged.arrive_as_warp();
+        finish_job(job_at(slot_));
       }
     }
   }
 
   __device__ __forceinline__ static void hand_over(Job& job) {
     if (job.staged_only) ptx::fence_for_async_reads();
-    job.staged.arrive_as_warp();
+    finish_job(job);
+  }
+
+  // Racecheck orders a lane's copies of near rows only by that lane's own arrival.
+  __device__ __forceinline__ static void finish_job(Job& job) {
+    T::kQuantised ? job.staged.arrive() : job.staged.arrive_as_warp();
   }
 
   __device__ __forceinline__ Job& job_at(const JobPosition<T>& slot) const {

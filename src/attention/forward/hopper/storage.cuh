@@ -138,7 +138,7 @@ struct Storage {
       job.planned.init(1);
       job.has_queries.init(gpu::kWarpSize);
       job.ending.init(1);
-      job.staged.init(T::kConsumerWarps);
+      job.staged.init(T::kConsumerWarps * (T::kQuantised ? gpu::kWarpSize : 1));
       job.done.init(3 * gpu::kWarpSize + T::kWidens * kWarpgroupThreads);
     }
     k_ring.init(T::kWidens, T::kConsumers * kWarpgroupThreads);
