@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 
 from . import _native, adaptive, attention, rope, sparse24, topk, video
+from ._after_import import after_import as _after_import
+from ._arrays import HAS_TORCH as _HAS_TORCH
 
 __all__ = ["adaptive", "attention", "check", "rope", "sparse24", "topk", "video"]
 __version__: str = _native.function("version")()
@@ -22,3 +24,13 @@ def __getattr__(name: str) -> ModuleType:
     if name == "compat":
         return importlib.import_module(".compat", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _register_quantizer(quantizers: ModuleType) -> None:
+    # A program may use skiptile's kernels beside a transformers that is older than its registry.
+    if hasattr(quantizers, "register_quantizer"):
+        importlib.import_module(".sparse24._quantizer", __name__)
+
+
+if _HAS_TORCH:
+    _after_import("transformers.quantizers", _register_quantizer)

@@ -9,6 +9,7 @@ import torch
 
 from ._convert import NOT_SPARSE, TIED, Report, compress_if_sparse, obstacles, replace_layer
 from ._module import FP8, SparseLinear, kernel_problem
+from ._names import as_in_model, is_transformers_model
 from ._stored import WEIGHT_DTYPES, Stored, missing_tensor, read_checkpoint
 
 _FLOATS = (*WEIGHT_DTYPES, torch.float64)
@@ -65,6 +66,16 @@ def _with_declared_ties(
                 kept.names += joined.names
                 named.update(dict.fromkeys(joined.names, kept))
     return list({id(target): target for target in named.values()}.values())
+
+
+def _read_for(model: torch.nn.Module, targets: list[_Target], path: Path) -> dict[str, Stored]:
+    """The checkpoint's tensors, by the names that they have in the model."""
+    needed = {name for target in targets for name in target.names}
+    tensors = read_checkpoint(path, needed)
+    own = needed | {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    if tensors.keys() <= own or not is_transformers_model(model):
+        return tensors
+    return as_in_model(model, tensors, own)
 
 
 def _source(path: Path, tensors: dict[str, Stored], target: _Target) -> Stored:
@@ -145,7 +156,7 @@ def load(
     layers = obstacles("sparse24.load", model, skip)
     targets = _targets(model)
     path = Path(path)
-    tensors = read_checkpoint(path)
+    tensors = _read_for(model, targets, path)
     targets = _with_declared_ties(model, targets, tensors)
     tied = {name for target in targets if len(target.names) > 1 for name in target.names}
     layers |= {name: layers[name] or TIED for name in layers if f"{name}.weight" in tied}

@@ -49,11 +49,10 @@ def read_index(path: Path) -> dict[str, list[str]]:
     return shards
 
 
-def _check_version(path: Path, metadata: dict[str, str]) -> None:
-    version = metadata.get(VERSION_KEY, "1")  # a plain state dict has the first version's layout
+def check_version(source: Path | str, version: str) -> None:
     if version not in [str(known) for known in range(1, VERSION + 1)]:
         raise ValueError(
-            f"{path}: has format version {version}, but this release reads no version after "
+            f"{source}: has format version {version}, but this release reads no version after "
             f"{VERSION}; upgrade skiptile"
         )
 
@@ -62,7 +61,8 @@ def _read_file(path: Path, names: list[str] | None) -> Iterator[tuple[str, torch
     path.open("rb").close()  # safetensors calls a file that it may not read a missing one
     try:
         with safetensors.safe_open(path, "pt") as file:
-            _check_version(path, file.metadata() or {})
+            # A plain state dict has the first version's layout.
+            check_version(path, (file.metadata() or {}).get(VERSION_KEY, "1"))
             present = dict.fromkeys(file.keys())
             for name in present if names is None else names:
                 if name not in present:

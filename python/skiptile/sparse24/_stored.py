@@ -1,20 +1,27 @@
 """Reads a checkpoint's tensors, in whichever format it keeps its 2:4 weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from .._arrays import dtype_name
+from ._bitmask import meta_of_bitmask, scatter
+from ._convert import compress_if_sparse
 from ._files import read_tensors
 from ._format import decompress
 from ._module import FP8
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_UNUSED_GROUP_BITS = 0b1100
-_NIBBLE_OF_BITS = {0b0011: 0x4, 0b0101: 0x8, 0b0110: 0x9, 0b1001: 0xC, 0b1010: 0xD, 0b1100: 0xE}
+# For activations and the KV cache in fp8. SparseLinear scales each token for itself, and the cache
+# keeps the model's dtype.
+_ACTIVATION_SCALES = {
+    f"{activation}_{kind}"
+    for activation in ("input", "output", "q", "k", "v", "kv", "prob")
+    for kind in ("scale", "zero_point")
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,11 @@ class Stored:
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.file}: tensor '{self.name}' {problem}")
+
+    def meta_error(self, error: ValueError) -> ValueError:
+        """An operation's complaint about `meta`, with the name that it has in the file."""
+        meta = replace(self, name=self.name.removesuffix("values") + "meta")
+        return meta.error(str(error).partition(": meta ")[2] or str(error))
 
     def require_shape(self, *shapes: list[int]) -> None:
         if self.shape not in shapes:
@@ -83,41 +95,26 @@ def _take_portable(tensors: dict[str, Stored], prefix: str) -> Stored:
     rows, columns = _dense_shape(values)
     meta.require_dtype((torch.int32, torch.uint32))
     meta.require_shape([rows, (columns + 31) // 32])
-    try:
-        decompress(values.data, meta.data)
-    except ValueError as error:
-        raise meta.error(str(error).removeprefix("sparse24.decompress: meta ")) from None
     weight = replace(values, meta=meta.data.view(torch.int32))
     if values.data.dtype != FP8:
         return weight
     return _with_scale(weight, _take(tensors, prefix + "scale", values))
 
 
-def _meta_of_bitmask(bitmask: Stored, columns: int) -> torch.Tensor:
-    rows, groups = bitmask.shape[0], columns // 4
-    bits = torch.stack([bitmask.data & 15, bitmask.data >> 4], dim=2).flatten(1)[:, :groups]
-    bits = torch.nn.functional.pad(bits, (0, -groups % 8), value=_UNUSED_GROUP_BITS)
-    nibbles = bits.new_tensor([_NIBBLE_OF_BITS.get(four, 0) for four in range(16)])[bits.int()]
-    if not nibbles.all():
-        row, group = divmod(int(nibbles.argmin()), nibbles.shape[1])
-        raise bitmask.error(
-            f"keeps {int(bits[row, group]).bit_count()} of the four columns at row {row}, "
-            f"column {4 * group}, but must keep 2"
-        )
-    pairs = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    return pairs.flatten().view(torch.int32).view(rows, (groups + 7) // 8)
-
-
 def _take_bitmask(tensors: dict[str, Stored], prefix: str) -> Stored:
-    """The sparse-24-bitmask format of compressed-tensors."""
+    """The sparse-bitmask or sparse-24-bitmask format of compressed-tensors."""
     values = tensors.pop(prefix + "compressed")
     bitmask, shape = (_take(tensors, prefix + name, values) for name in ("bitmask", "shape"))
+    if values.data.ndim == 1:
+        dense = scatter(values, bitmask, shape, _take(tensors, prefix + "row_offsets", values))
+        # Compressed again at once, so that the dense weights are not all held together.
+        may_be_sparse = dense.ndim == 2 and dense.shape[1] % 4 == 0 and dense.dtype in WEIGHT_DTYPES
+        pair = compress_if_sparse(dense) if may_be_sparse else None
+        return replace(values, data=pair[0], meta=pair[1]) if pair else replace(values, data=dense)
     rows, columns = _dense_shape(values)
     if (stated := shape.data.flatten()[:3].tolist()) != [rows, columns]:
         raise shape.error(f"says {stated}, but '{values.name}' has shape {values.shape}")
-    bitmask.require_dtype((torch.uint8,))
-    bitmask.require_shape([rows, (columns + 7) // 8])
-    return replace(values, meta=_meta_of_bitmask(bitmask, columns))
+    return replace(values, meta=meta_of_bitmask(bitmask, rows, columns))
 
 
 def _prefixes(tensors: dict[str, Stored], last_part: str) -> list[str]:
@@ -125,23 +122,54 @@ def _prefixes(tensors: dict[str, Stored], last_part: str) -> list[str]:
     return [name.removesuffix(last_part) for name in names]
 
 
-def read_checkpoint(path: Path) -> dict[str, Stored]:
-    """Every tensor, checked, under the name that it has in a dense model's state dict."""
-    tensors = {name: Stored(file, name, data) for file, name, data in read_tensors(path)}
-    portable = [prefix for prefix in _prefixes(tensors, "values") if prefix + "meta" in tensors]
-    bitmasked = _prefixes(tensors, "compressed")
-    for take, prefixes in ((_take_portable, portable), (_take_bitmask, bitmasked)):
-        for prefix in prefixes:
-            weight = take(tensors, prefix)
-            if tensors.setdefault(prefix + "weight", weight) is not weight:
-                raise weight.error(f"and tensor '{prefix}weight' are the same weight twice")
+def _put(tensors: dict[str, Stored], name: str, joined: Stored) -> None:
+    if tensors.setdefault(name, joined) is not joined:
+        raise joined.error(f"and tensor '{name}' are the same weight twice")
+
+
+def join_portable(tensors: dict[str, Stored]) -> None:
+    """Replace each `values`, `meta` and `scale` with one `weight`. No nibble is checked."""
+    for prefix in _prefixes(tensors, "values"):
+        if prefix + "meta" in tensors:
+            _put(tensors, prefix + "weight", _take_portable(tensors, prefix))
+
+
+def _join_bitmasks(tensors: dict[str, Stored]) -> None:
+    prefixes = _prefixes(tensors, "compressed")
+    # Before 0.9, compressed-tensors compressed every tensor, and kept the whole of its name.
+    has_whole_names = any(f".{prefix}".endswith(".weight.") for prefix in prefixes)
+    for prefix in prefixes:
+        name = prefix.removesuffix(".") if has_whole_names else prefix + "weight"
+        _put(tensors, name, _take_bitmask(tensors, prefix))
+
+
+def _join_scales(tensors: dict[str, Stored]) -> None:
     for prefix in _prefixes(tensors, "weight"):
         weight = tensors[prefix + "weight"]
         if weight.data.dtype == FP8 and weight.scale is None and len(weight.shape) == 2:
             scale = _take(tensors, prefix + "weight_scale", weight)
             tensors[prefix + "weight"] = _with_scale(weight, scale)
-            tensors.pop(prefix + "input_scale", None)  # SparseLinear measures each token's own
-    return tensors
+            zero_point = tensors.pop(prefix + "weight_zero_point", None)
+            if zero_point and zero_point.dense(torch.float32).any():
+                raise zero_point.error("is not zero, but fp8 weights must be symmetric")
+
+
+def read_checkpoint(path: Path, needed: Iterable[str] = ()) -> dict[str, Stored]:
+    """Every tensor, checked, under the name that it has in a dense model's state dict.
+
+    The scales of activations are left out, unless a `needed` name ends as theirs does.
+    """
+    tensors = {name: Stored(file, name, data) for file, name, data in read_tensors(path)}
+    join_portable(tensors)
+    for stored in tensors.values():
+        try:
+            stored.unscaled()
+        except ValueError as error:
+            raise stored.meta_error(error) from None
+    _join_bitmasks(tensors)
+    _join_scales(tensors)
+    unused = _ACTIVATION_SCALES - {name.rpartition(".")[2] for name in needed}
+    return {name: one for name, one in tensors.items() if name.rpartition(".")[2] not in unused}
 
 
 def missing_tensor(path: Path, tensors: dict[str, Stored], name: str) -> ValueError:
