@@ -1,42 +1,18 @@
-"""Writes the checkpoint, whole or not at all."""
+"""Writes the checkpoint, as one file or in a model's folder."""
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import safetensors
 import torch
 
 from .._arrays import dtype_name
 from .._tools.errors import UsageError
-from ..sparse24._files import VERSION, VERSION_KEY
+from ..sparse24._files import SINGLE_FILE, VERSION, VERSION_KEY
+from . import atomic
 from .progress import Track
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` if the block ends normally."""
-    partial = f".skiptile.{os.urandom(8).hex()}.partial"
-    with contextlib.ExitStack() as cleanup:
-        folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
-        cleanup.callback(os.close, folder)
-        cleanup.callback((path.parent / partial).unlink, missing_ok=True)
-        try:
-            descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
-            is_named = False
-        except OSError:  # NFS, for one, has no files without a name
-            descriptor = os.open(partial, os.O_CREAT | os.O_WRONLY, 0o666, dir_fd=folder)
-            is_named = True
-        with open(descriptor, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-            if not is_named:
-                os.link(f"/proc/self/fd/{descriptor}", partial, dst_dir_fd=folder)
-        os.replace(path.parent / partial, path)
 
 
 def _header(tensors: dict[str, torch.Tensor]) -> bytes:
@@ -58,13 +34,30 @@ def _header(tensors: dict[str, torch.Tensor]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def write(path: Path, tensors: dict[str, torch.Tensor], track: Track) -> None:
+def _safetensors(tensors: dict[str, torch.Tensor], track: Track) -> Iterator[bytes | memoryview]:
     # The widest elements go first, so that every tensor is aligned.
     tensors = dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))
+    yield _header(tensors)
+    for tensor in track(tensors.values(), "Writing"):
+        yield tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with _replacing(path) as file:
-            file.write(_header(tensors))
-            for tensor in track(tensors.values(), "Writing"):
-                file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        yield
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write(path: Path, tensors: dict[str, torch.Tensor], track: Track) -> None:
+    with _writing(path):
+        atomic.write_file(path, _safetensors(tensors, track))
+
+
+def write_folder(
+    path: Path, tensors: dict[str, torch.Tensor], other_files: dict[str, bytes], track: Track
+) -> None:
+    files: dict[str, atomic.Chunks] = {SINGLE_FILE: _safetensors(tensors, track)}
+    with _writing(path):
+        atomic.write_folder(path, files | {name: [data] for name, data in other_files.items()})

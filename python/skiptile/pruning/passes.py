@@ -1,6 +1,7 @@
 """Runs a model over a text, a window of tokens at a time."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,19 @@ def prepare(model: Any, device: str) -> None:
         for parameter in model.parameters():  # not the buffers: RoPE's frequencies need fp32
             parameter.data = parameter.data.to(dtype)
     model.to(device)
+
+
+@contextlib.contextmanager
+def visiting(model: Any, device: str) -> Iterator[None]:
+    """`prepare` for a while. The model then has its own values again, on the CPU."""
+    originals = [(parameter, parameter.data) for parameter in model.parameters()]
+    try:
+        prepare(model, device)
+        yield
+    finally:
+        for parameter, data in originals:
+            parameter.data = data
+        model.cpu()  # the buffers
 
 
 @torch.no_grad()

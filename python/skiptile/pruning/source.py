@@ -16,16 +16,19 @@ from ..sparse24._files import INDEX_FILE, SINGLE_FILE, read_index
 from ..sparse24._module import FP8
 from ..sparse24._stored import WEIGHT_DTYPES, Stored, missing_tensor, read_checkpoint
 
-_CONFIG_FILE = "config.json"
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 
 
 def _download(name: str) -> Path:
-    """Fetch the config and the safetensors files alone: a repository may hold much else."""
+    """Fetch the configs and the safetensors files alone: a repository may hold much else."""
 
     def fetch(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, file))
 
-    folder = fetch(_CONFIG_FILE).parent
+    folder = fetch(CONFIG_FILE).parent
+    with contextlib.suppress(EntryNotFoundError):
+        fetch(GENERATION_FILE)
     with contextlib.suppress(EntryNotFoundError):
         return fetch(SINGLE_FILE).parent
     try:
@@ -41,7 +44,7 @@ def find_folder(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
     if Path(name).exists():
-        raise UsageError(f"{name} is a file, but must be the model's folder, with {_CONFIG_FILE}")
+        raise UsageError(f"{name} is a file, but must be the model's folder, with {CONFIG_FILE}")
     try:
         return _download(name)
     except Exception as error:  # the client has no one class for its failures
@@ -51,7 +54,7 @@ def find_folder(name: str) -> Path:
 
 
 def read_config(folder: Path) -> Any:
-    file = folder / _CONFIG_FILE
+    file = folder / CONFIG_FILE
     if not file.is_file():
         raise UsageError(f"{file} is missing")
     try:

@@ -1,15 +1,17 @@
 """Chooses the layers to prune, and turns their weights into the portable format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from .._tools.errors import UsageError
-from ..sparse24 import prune
+from ..sparse24 import compress, prune
 from ..sparse24._convert import NOT_SPARSE, Report, compress_if_sparse, obstacles
 from ..sparse24._stored import Stored
 from .progress import Track
+
+_UNREACHED = "the calibration text never reaches it"
 
 
 def layer_obstacles(model: Any, skip: Sequence[str]) -> dict[str, str]:
@@ -49,7 +51,7 @@ def compress_layers(
         weight = fp8.unscaled() if fp8 else dense[f"{name}.weight"]
         if input_norms is not None:
             if name not in input_norms:
-                return "the calibration text never reaches it"
+                return _UNREACHED
             weight = prune(weight, weight.float().abs() * input_norms[name])
         elif method == "magnitude":
             weight = prune(weight)
@@ -68,3 +70,22 @@ def compress_layers(
         else:
             report.converted.append(name)
     return tensors, report
+
+
+def compress_changed(
+    dense: dict[str, torch.Tensor],
+    changed: Iterable[tuple[str, torch.Tensor]],
+    layers: dict[str, str],
+) -> tuple[dict[str, torch.Tensor], Report]:
+    """As `compress_layers`, for weights that arrive pruned, among other `changed` tensors."""
+    tensors = dict(dense)
+    for name, tensor in changed:
+        layer = name.removesuffix(".weight")
+        if layer in layers:
+            del tensors[name]
+            tensors[f"{layer}.values"], tensors[f"{layer}.meta"] = compress(tensor)
+        else:
+            tensors[name] = tensor
+    converted = [name for name in layers if f"{name}.values" in tensors]
+    skipped = {name: layers[name] or _UNREACHED for name in layers if name not in converted}
+    return tensors, Report(converted, skipped)

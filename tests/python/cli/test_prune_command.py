@@ -14,55 +14,35 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 from checkpoint_helpers import (
     FORMATS,
-    WORDS,
     as_portable,
     assert_same_tensors,
     in_fp8,
     logits,
     projections,
     pruned_,
-    save,
     tiny_llama,
 )
 from helpers import on_each_device
 from huggingface_hub.errors import EntryNotFoundError
+from prune_helpers import OUT, TOKENS, UP, files, write_model, write_text
 
 from skiptile import cli, sparse24
 from skiptile.cli.text_file import read_text
 from skiptile.pruning import output
 
-TOKENS = [(index * index // 3) % len(WORDS) for index in range(150)]
-OUT = Path("out.safetensors")
-UP = "model.layers.1.mlp.up_proj"
-
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text(" ".join(WORDS[token] for token in TOKENS), encoding="utf-8")
-
-
-def write_model(model, state=None, shards=1):
-    vocabulary = {word: index for index, word in enumerate(WORDS)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=WORDS[0]))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("model")
-    model.config.save_pretrained("model")
-    save(Path("model"), state or model.state_dict(), shards)
-    return model
+    write_text()
 
 
 def prune(*options, model="model", out=OUT, device="cpu"):
     return cli.main(["prune", model, str(out), "--device", device, *options])
-
-
-def files():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
 def assert_refused(capsys, options, *mentions, **arguments):
