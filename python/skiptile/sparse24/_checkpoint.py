@@ -7,7 +7,15 @@ from pathlib import Path
 
 import torch
 
-from ._convert import NOT_SPARSE, TIED, Report, compress_if_sparse, obstacles, replace_layer
+from ._convert import (
+    NOT_SPARSE,
+    TIED,
+    Report,
+    compress_if_sparse,
+    obstacles,
+    replace_layer,
+    share_inputs,
+)
 from ._module import FP8, SparseLinear, kernel_problem
 from ._names import as_in_model, is_transformers_model
 from ._stored import WEIGHT_DTYPES, Stored, missing_tensor, read_checkpoint
@@ -140,7 +148,9 @@ def _set_sparse(model: torch.nn.Module, source: Stored, target: _Target) -> None
     assert source.meta is not None
     values = source.data.to(target.device, _sparse_dtype(source, target))
     sparse._set_weight(values, source.meta, source.scale)
-    if sparse is not layer:
+    if sparse is layer:
+        sparse._weight_changed()
+    else:
         replace_layer(model, name, sparse)
 
 
@@ -191,4 +201,5 @@ def load(
         while steps:  # popped, so that each compressed copy is freed once it is packed
             change, source, target = steps.pop()
             change(model, source, target)
+    share_inputs(model)
     return report

@@ -1,7 +1,7 @@
 """Swaps a model's dense layers for sparse ones."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -9,8 +9,10 @@ import torch
 
 from .._checks import instance
 from ._format import compress
-from ._module import SparseLinear, kernel_problem
+from ._module import FP8, SparseLinear, kernel_problem
 from ._owners import weight_reader
+from ._shared import SharedInput
+from ._siblings import called_together
 
 NOT_SPARSE = "its weight is not 2:4"
 TIED = "it is tied to another module"
@@ -49,10 +51,14 @@ def _own_obstacle(layer: torch.nn.Linear) -> str:
 
 
 def obstacles(operation: str, model: torch.nn.Module, skip: Iterable[str]) -> dict[str, str]:
-    """For each `nn.Linear`, why it must stay dense whatever its values; empty if it need not."""
+    """For each dense layer, why it must stay so whatever its values; empty if it need not."""
     instance(operation, "model", model, torch.nn.Module)
     modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {name: one for name, one in modules.items() if isinstance(one, torch.nn.Linear)}
+    layers = {
+        name: one
+        for name, one in modules.items()
+        if isinstance(one, torch.nn.Linear) and not isinstance(one, SparseLinear)
+    }
     unwanted: set[str] = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         instance(operation, "each pattern of skip", pattern, str)
@@ -92,6 +98,29 @@ def replace_layer(model: torch.nn.Module, name: str, layer: SparseLinear) -> Non
     model.set_submodule(name, layer.train(model.get_submodule(name).training))
 
 
+def _sharing_sets(owner: torch.nn.Module) -> Iterator[list[SparseLinear]]:
+    kind: type = type(owner)
+    for names in called_together(kind):
+        alike: dict[object, list[SparseLinear]] = {}
+        for layer in dict.fromkeys(map(owner._modules.get, names)):
+            # A subclass may do more than multiply.
+            if type(layer) is SparseLinear:
+                key = layer.in_features, layer.dtype == FP8, layer.bias is None
+                alike.setdefault(key, []).append(layer)
+        yield from (layers for layers in alike.values() if len(layers) > 1)
+
+
+def share_inputs(model: torch.nn.Module) -> None:
+    """Make one product of the 2:4 layers that their owner calls with the same tensor."""
+    for owner in model.modules():
+        for layers in _sharing_sets(owner):
+            # Those that already share stay where they are, since a CUDA graph may hold them.
+            if len(free := [layer for layer in layers if layer._shared is None]) > 1:
+                shared = SharedInput(len(free))
+                for index, layer in enumerate(free):
+                    layer._share(shared, index)
+
+
 def _convert_layer(model: torch.nn.Module, name: str) -> str:
     """Why the layer stays dense; empty if it was swapped."""
     layer = model.get_submodule(name)
@@ -117,4 +146,5 @@ def convert(model: torch.nn.Module, *, skip: Iterable[str] = ()) -> Report:
             report.skipped[name] = reason
         else:
             report.converted.append(name)
+    share_inputs(model)
     return report

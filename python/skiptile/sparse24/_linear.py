@@ -31,7 +31,7 @@ _unpack = define(
     "sparse24.unpack",
     "sparse24_unpack(Tensor packed, Tensor(a!) values, Tensor(b!) meta, SymInt N, SymInt K) -> ()",
 )
-_linear = define(
+linear_into = define(
     "sparse24.linear",
     "sparse24_linear(Tensor x, Tensor packed, Tensor? bias, Tensor? scale, Tensor? x_scale, "
     "Tensor(a!) out, SymInt N, SymInt K) -> ()",
@@ -70,6 +70,13 @@ def _device_of(array: AnyArray) -> Any:
 def _packed_size(rows: int, columns: int, element_bytes: int, on_gpu: bool, dim: int) -> int:
     size: int = _native.function("sparse24_packed_size")(rows, columns, element_bytes, on_gpu, dim)
     return size
+
+
+def fills_its_bands(packed: Packed[Any]) -> bool:
+    """Whether the layout pads it with no rows. The data of such weights can be concatenated."""
+    rows, columns = packed.shape
+    bands = _packed_size(rows + 1, columns, packed.dtype.itemsize, packed.data.is_cuda, 0)
+    return bool(bands > len(packed.data))
 
 
 def _portable_form(weight: Array | tuple[Array, Array]) -> tuple[Array, Array]:
@@ -197,5 +204,5 @@ def linear(
                 f"sparse24.linear: out has dtype {dtype_name(out.dtype)}, "
                 f"but out_dtype is {dtype_name(wanted)}"
             )
-    _linear(x, packed.data, bias, packed.scale, x_scale, out, rows, columns)
+    linear_into(x, packed.data, bias, packed.scale, x_scale, out, rows, columns)
     return out

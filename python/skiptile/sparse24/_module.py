@@ -7,10 +7,12 @@ import torch
 
 from .._arrays import dtype_name
 from .._checks import instance, integer
-from ._linear import Packed, linear, pack, unpack
+from ._linear import Packed, pack, unpack
+from ._product import FP8 as FP8
+from ._product import product
+from ._shared import SharedInput
+from ._weight import WeightDescription
 
-FP8 = torch.float8_e4m3fn
-_FP8_MAX = torch.finfo(FP8).max
 _LAST_TWO_COLUMNS = 0xEEEEEEEE - (1 << 32)  # a word of meta, as an int32
 
 
@@ -36,13 +38,7 @@ def _blank_meta(rows: int, columns: int, device: torch.device) -> torch.Tensor:
     return torch.full(shape, _LAST_TWO_COLUMNS, dtype=torch.int32, device=device)
 
 
-def _quantize_tokens(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """x in fp8, and the scale of each token."""
-    scale = (x.abs().amax(dim=-1).float() / _FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-    return (x / scale.unsqueeze(-1)).to(FP8), scale
-
-
-class SparseLinear(torch.nn.Module):
+class SparseLinear(torch.nn.Linear):
     """`torch.nn.Linear` for inference with a 2:4 weight, which starts as zero.
 
     The state dict holds `values` and `meta` in the portable format, `scale` for fp8, and `bias`.
@@ -54,7 +50,10 @@ class SparseLinear(torch.nn.Module):
     _values: torch.Tensor | None
     _meta: torch.Tensor | None
     _scale: torch.Tensor | None
-    bias: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
+    _shared: SharedInput | None = None
+    _index = 0  # among the layers of _shared
+    _is_hf_initialized = True  # or transformers would initialise it, as it does any nn.Linear
 
     def __init__(
         self,
@@ -64,7 +63,7 @@ class SparseLinear(torch.nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # nn.Linear's would make a dense weight
         self.in_features = integer("sparse24.SparseLinear", "in_features", in_features, 0)
         self.out_features = integer("sparse24.SparseLinear", "out_features", out_features, 0)
         if in_features % 4:
@@ -106,17 +105,24 @@ class SparseLinear(torch.nn.Module):
         return layer
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        data = self._packed
-        if data is None:
+        # Module's own look-up of these names would cost as much as the call.
+        buffers = self._buffers
+        if (data := buffers["_packed"]) is None:
             raise ValueError(f"sparse24.SparseLinear: {kernel_problem(self.dtype, self.device)}")
-        shape = self.out_features, self.in_features
-        if data.dtype == FP8:
-            narrow, x_scale = _quantize_tokens(x)
-            weight = Packed(data, shape, self._scale)
-            return linear(narrow, weight, self.bias, x_scale=x_scale, out_dtype=x.dtype)
-        if x.dtype != data.dtype and torch.is_autocast_enabled(x.device.type):
-            x = x.to(data.dtype)
-        return linear(x, Packed(data, shape), self.bias)
+        columns = self.in_features
+        if self._shared is not None:
+            result = self._shared.result(self._index, data, x, columns)
+            if result is not None:
+                return result
+        return product(x, data, self._bias(), buffers["_scale"], self.out_features, columns)
+
+    @property
+    def weight(self) -> WeightDescription:  # type: ignore[override]
+        """The dense weight's shape, dtype and device, without its elements."""
+        # Callers cast inputs and adapters to this dtype, and an fp8 layer takes any float.
+        dtype = torch.float32 if self.dtype == FP8 else self.dtype
+        shape = torch.Size((self.out_features, self.in_features))
+        return WeightDescription(shape, dtype, self.device)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -133,6 +139,22 @@ class SparseLinear(torch.nn.Module):
             f"bias={self.bias is not None}, dtype={self.dtype}"
         )
 
+    def _bias(self) -> torch.Tensor | None:
+        if "bias" in (parameters := self._parameters):
+            return parameters["bias"]
+        return self.bias  # a parametrization has made it a property
+
+    def _share(self, shared: SharedInput, index: int) -> None:
+        self._shared, self._index = shared if shared.enrol(index, self) else None, index
+        self._weight_changed()
+
+    def _weight_changed(self) -> None:
+        if self._shared is not None:
+            self._shared.refresh()
+
+    def _as_packed(self) -> Packed[torch.Tensor]:
+        return Packed(self._elements(), (self.out_features, self.in_features))
+
     def _elements(self) -> torch.Tensor:
         elements = self._values if self._packed is None else self._packed
         assert elements is not None
@@ -141,7 +163,7 @@ class SparseLinear(torch.nn.Module):
     def _portable(self) -> dict[str, torch.Tensor]:
         values, meta = self._elements(), self._meta
         if meta is None:
-            values, meta = unpack(Packed(values, (self.out_features, self.in_features)))
+            values, meta = unpack(self._as_packed())
         scale = {} if self._scale is None else {"scale": self._scale}
         return {"values": values, "meta": meta, **scale}
 
@@ -178,6 +200,7 @@ class SparseLinear(torch.nn.Module):
                 }
             weight["values"] = weight["values"].to(target.device, dtype)
             self._set_weight(**weight)
+            self._weight_changed()
         buffers, self._buffers = self._buffers, {}
         try:
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -208,6 +231,7 @@ class SparseLinear(torch.nn.Module):
         if len(weight) == len(names):
             try:
                 self._load_weight(weight, local_metadata.get("assign_to_params_buffers", False))
+                self._weight_changed()
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"cannot load {prefix}values and {prefix}meta: {error}")
         super()._load_from_state_dict(
@@ -253,3 +277,5 @@ class SparseLinear(torch.nn.Module):
         attributes, weight = state
         vars(self).update(attributes)
         self._set_weight(**weight)
+        if self._shared is not None:
+            self._share(self._shared, self._index)

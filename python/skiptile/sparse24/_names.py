@@ -77,7 +77,7 @@ def as_in_model(model: Any, tensors: dict[str, Stored], own: Collection[str]) ->
     for name, place in places(model, sorted(tensors, key=dot_natural_key), own).items():
         if place.name in own or not matches_any(name, model._keys_to_ignore_on_load_unexpected):
             inputs.setdefault(place.name, []).append((place, tensors[name]))
-    result = {}
+    result: dict[str, Stored] = {}
     for name, parts in inputs.items():
         if all(place.converter for place, _ in parts):
             result |= _converted(model, parts)

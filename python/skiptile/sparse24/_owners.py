@@ -34,18 +34,25 @@ def _definitions(kind: type, name: str) -> Iterator[CodeType]:
             yield inner.__code__
 
 
-@functools.cache
-def _weights_read(kind: type) -> frozenset[str]:
-    """ ".a.b" for each `.a.b.weight` in `forward`, and in the methods that it names."""
-    paths, methods = set(), ["forward"]
+def forward_code(kind: type) -> Iterator[CodeType]:
+    """That of `forward`, and of the methods that it names."""
+    methods = ["forward"]
     for method in methods:
         for code in _definitions(kind, method):
-            for chain in _attribute_chains(code):
-                if chain[0] not in methods:
-                    methods.append(chain[0])
-                if "weight" in chain[1:]:
-                    paths.add("." + ".".join(chain[: chain.index("weight", 1)]))
-    return frozenset(paths)
+            yield code
+            named = dict.fromkeys(chain[0] for chain in _attribute_chains(code))
+            methods += [name for name in named if name not in methods]
+
+
+@functools.cache
+def _weights_read(kind: type) -> frozenset[str]:
+    """ ".a.b" for each `.a.b.weight` in the forward pass."""
+    chains = [chain for code in forward_code(kind) for chain in _attribute_chains(code)]
+    return frozenset(
+        "." + ".".join(chain[: chain.index("weight", 1)])
+        for chain in chains
+        if "weight" in chain[1:]
+    )
 
 
 def weight_reader(model: torch.nn.Module, layer_name: str) -> type | None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ._convert import TIED, obstacles, replace_layer
+from ._convert import TIED, obstacles, replace_layer, share_inputs
 from ._files import VERSION, VERSION_KEY, check_version, read_tensors
 from ._module import FP8, SparseLinear, kernel_problem
 from ._names import matches_any, places
@@ -144,6 +145,7 @@ class Sparse24Quantizer(HfQuantizer):
 
                 add_hook_to_module(sparse, hook)
             replace_layer(model, name, sparse)
+        share_inputs(model)
         model._weight_conversions = []  # so that it is saved under its own names
         return model
 
