@@ -15,8 +15,17 @@ inline PackedBatch packed(const Sequences& sequences) {
           sequences.max_seqlen_k};
 }
 
-// Checks the cache, the table and the lengths, but not their values.
-Paging check_paging(const Checker& check, const PagedCache& cache, const Tensor& page_table,
-                    const Tensor& lengths, const Config& config, int64_t shortest);
+// Each checks the cache, the table and the lengths, but not their values.
+Paging check_paging(const Checker& check, Argument k, Argument v, const Pages& pages,
+                    int64_t shortest);
+Paging check_paging(const Checker& check, const PagedCache& cache, const Pages& pages,
+                    const Config& config, int64_t shortest);
+
+// That `compressed` has a row for each stride of the pages k.
+void check_compressed_pages(const Checker& check, Argument compressed, Argument k,
+                            const Config& config);
+
+// For a call that takes either.
+void refuse_packed_pages(const Checker& check, const Sequences& sequences);
 
 }  // namespace skiptile::topk

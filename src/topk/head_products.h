@@ -20,12 +20,20 @@ inline constexpr int kHeadsAtOnce = 4;
 
 // A head's channels, padded with zeros.
 struct alignas(64) Channels {
-  float values[kMaxHeadDim];
+  float values[engine::kMaxHeadDim];
+
+  SKIPTILE_HD static int width(const Problem& problem) {
+    return round_up(problem.shape.head_dim, 2 * kLanes);
+  }
+
+  SKIPTILE_HD void clear(const Problem& problem) {
+    memset(values, 0, width(problem) * sizeof(float));
+  }
 
   SKIPTILE_HD void read(const Problem& problem, const Heads& tensor, int64_t offset) {
     const int head_dim = problem.shape.head_dim;
     cpu::read_floats(tensor.data, problem.dtype, offset, tensor.channel_stride, head_dim, values);
-    for (int at = head_dim; at < round_up(head_dim, 2 * kLanes); ++at) values[at] = 0;
+    for (int at = head_dim; at < width(problem); ++at) values[at] = 0;
   }
 };
 
@@ -34,11 +42,13 @@ inline void read_queries(const Problem& problem, const QueryTile& tile, int firs
                          Channels* queries) {
   const float factor = problem.negate_q ? -problem.log2_scale : problem.log2_scale;
   for (int head = 0; head < round_up(count, kHeadsAtOnce); ++head) {
-    queries[head] = {};
-    if (head >= count) continue;
+    if (head >= count) {
+      queries[head].clear(problem);
+      continue;
+    }
     queries[head].read(problem, problem.q,
                        problem.query_offset(problem.q, tile, 0, first_head + head));
-    for (float& value : queries[head].values) value *= factor;
+    for (int at = 0; at < problem.shape.head_dim; ++at) queries[head].values[at] *= factor;
   }
 }
 
@@ -47,7 +57,7 @@ class Piece {
  public:
   template <class PlaceOf>
   void load(const Problem& problem, const Heads& tensor, int count, const PlaceOf& place_of) {
-    width_ = round_up(problem.shape.head_dim, 2 * kLanes);
+    width_ = Channels::width(problem);
     count_ = count;
     const bool in_place = problem.dtype == DType::kFloat32 && tensor.channel_stride == 1 &&
                           width_ == problem.shape.head_dim;

@@ -17,7 +17,8 @@ constexpr int kMaxResident = 4;
 }  // namespace
 
 SelectPlan::SelectPlan(const Problem& problem, Device device) {
-  const bool needs_scores = Choice(problem.rules, problem.longest_k - 1).needs_scores();
+  const bool needs_scores = problem.indexer != Indexer::kNone ||
+                            Choice(problem.rules, problem.longest_k - 1).needs_scores();
   if (needs_scores) {
     pitch = round_up(std::max(problem.rules.windows_in(problem.longest_k), 1), kTileKeys);
     blocks = round_up(ceil_div(problem.longest_k, problem.rules.block.value()), 4);
@@ -25,7 +26,7 @@ SelectPlan::SelectPlan(const Problem& problem, Device device) {
   if (!device.is_cuda()) {
     slots = problem.slots(tile_rows);
     chunk_items = cpu::thread_count();
-    item_floats = int64_t{1 + kCpuHeads} * pitch + blocks;
+    item_floats = int64_t{1 + kCpuHeads} * pitch + std::max(pitch, blocks);
     return;
   }
 

@@ -3,19 +3,26 @@
 namespace skiptile::topk {
 namespace {
 
+void check_q(const Checker& check, const Tensor& q, int rank) {
+  check.tensor({"q", q}, rank);
+  check.dtype({"q", q}, q.device.is_cuda() ? DTypes(kHalfTypes) : DTypes(kFloatTypes));
+}
+
 // q and k have a batch dimension here.
 Problem checked_problem(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                         const Config& config, std::optional<float> scale) {
+  const bool on_gpu = q.device.is_cuda();
   const int64_t head_dim = q.size(3);
-  check.require(head_dim > 0 && head_dim % 8 == 0 && head_dim <= kMaxHeadDim,
-                "q has a head_dim of ", head_dim, ", but needs a multiple of 8 up to ",
-                kMaxHeadDim);
+  const int widest = on_gpu ? kMaxHeadDim : engine::kMaxHeadDim;
+  check.require(head_dim > 0 && head_dim % 8 == 0 && head_dim <= widest, "q has a head_dim of ",
+                head_dim, ", but needs a multiple of 8 up to ", widest, on_gpu ? " on a GPU" : "");
   engine::check_queries(check, q);
   check.require(k.size(2) > 0 && q.size(2) % k.size(2) == 0, "k has ", k.size(2),
                 " heads, but their number must divide the ", q.size(2), " heads of q");
   check.in_range("G, the heads of q for each head of k,", q.size(2) / k.size(2), 1, kMaxGroup);
-  check.require(config.block % kPieceKeys == 0 && config.block <= 1024, "block is ", config.block,
-                ", but must be a multiple of 32 up to 1024");
+  check.in_range("block", config.block, 1, 1024);
+  check.require(!on_gpu || config.block % kPieceKeys == 0, "block is ", config.block,
+                ", but must be a multiple of 32 on a GPU");
   check.in_range("topk", config.topk, 1, kMaxListed);
 
   Problem problem{engine::bind_inputs(check, q, k, v, scale), BlockRules(config)};
@@ -27,10 +34,10 @@ Problem checked_problem(const Checker& check, const Tensor& q, const Tensor& k, 
 }  // namespace
 
 Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
-                       const Config& config, const Options& options) {
+                       const Config& config, const Options& options,
+                       std::optional<int64_t> total_k) {
   check_config(check, config);
-  check.tensor({"q", q}, 3);
-  check.dtype({"q", q}, q.device.is_cuda() ? DTypes(kHalfTypes) : DTypes(kFloatTypes));
+  check_q(check, q, 3);
   check.tensor({"k", k}, 3);
   check.shaped({"k", k}, {k.size(0), k.size(1), q.size(2)});
   check.shaped({"v", v}, shape_of(k));
@@ -40,31 +47,38 @@ Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, c
 
   Problem problem = checked_problem(check, q.unsqueezed(0), k.unsqueezed(0), v.unsqueezed(0),
                                     config, options.scale);
-  problem.sequences = SequenceTable(check, packed(options.sequences), q.size(0), k.size(0));
+  problem.sequences = SequenceTable(check, packed(options.sequences), q.size(0), total_k);
   check.in_range("the number of keys in a sequence (max_seqlen_k)", problem.sequences.longest_k(),
                  0, kMaxKeys);
   check.in_range("kv_heads times the number of queries and sequences",
                  k.size(1) * (q.size(0) + problem.sequences.count()), 0);
   problem.longest_q = lesser(problem.sequences.longest_q(), problem.rows);
-  problem.longest_k = lesser(problem.sequences.longest_k(), problem.shape.keys);
+  problem.longest_k =
+      static_cast<int>(lesser<int64_t>(problem.sequences.longest_k(), total_k.value_or(kMaxKeys)));
   return problem;
 }
 
-Problem paged_problem(const Checker& check, const Tensor& q, const PagedCache& cache,
-                      const Tensor& page_table, const Tensor& lengths, const Config& config,
-                      std::optional<float> scale) {
-  check.tensor({"q", q}, 4);
-  check.dtype({"q", q}, q.device.is_cuda() ? DTypes(kHalfTypes) : DTypes(kFloatTypes));
+Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                       const Config& config, const Options& options) {
+  return packed_problem(check, q, k, v, config, options, k.size(0));
+}
+
+int64_t check_new_tokens(const Checker& check, const Tensor& q) {
+  check_q(check, q, 4);
   check.in_range("the number of new tokens in q", q.size(1), 0, 64);
-  const Paging paging =
-      check_paging(check, cache, page_table, lengths, config, greater<int64_t>(q.size(1), 1));
-  check.shaped({"page_table", page_table}, {q.size(0), page_table.size(1)});
-  check.shaped({"cache.k", cache.k},
-               {cache.k.size(0), cache.k.size(1), cache.k.size(2), q.size(3)});
-  check.same_dtype({"cache.k", cache.k}, {"q", q});
+  return greater<int64_t>(q.size(1), 1);
+}
+
+Problem paged_problem(const Checker& check, const Tensor& q, Argument k, const Tensor& v,
+                      const Paging& paging, const Config& config, std::optional<float> scale) {
+  check.require(paging.batch == q.size(0), "page_table has ", paging.batch,
+                " rows, but needs one for each of the ", q.size(0), " sequences of q");
+  const Tensor& keys = *k.tensor;
+  check.shaped(k, {keys.size(0), keys.size(1), keys.size(2), q.size(3)});
+  check.same_dtype(k, {"q", q});
   check.in_range("batch times new tokens times heads", q.size(0) * q.size(1) * q.size(2), 0);
 
-  Problem problem = checked_problem(check, q, cache.k, cache.v, config, scale);
+  Problem problem = checked_problem(check, q, keys, v, config, scale);
   problem.paged = true;
   problem.paging = paging;
   problem.longest_q = problem.shape.queries;
@@ -73,6 +87,24 @@ Problem paged_problem(const Checker& check, const Tensor& q, const PagedCache& c
     paging.pages_are_good(sequence, paging.length(sequence), 0, 1);
   }
   return problem;
+}
+
+void bind_key_mask(const Checker& check, const std::optional<Tensor>& key_mask, Problem& problem) {
+  if (!key_mask) return;
+  require_cpu(check, "the argument key_mask");
+  const Argument mask("key_mask", key_mask);
+  if (problem.paged) {
+    check.shaped(mask, {problem.paging.batch, problem.paging.capacity});
+  } else {
+    check.shaped(mask, {problem.shape.keys});
+  }
+  check.dtype(mask, kBoolOnly);
+  problem.key_mask = IndexView(problem.paged ? *key_mask : key_mask->unsqueezed(0));
+}
+
+void require_cpu(const Checker& check, const char* what) {
+  check.require(!check.context().device.is_cuda(), what,
+                " has no GPU kernel, and needs tensors on the CPU");
 }
 
 }  // namespace skiptile::topk

@@ -12,8 +12,9 @@ using engine::Heads;
 using engine::RowPlace;
 
 inline constexpr int kMaxGroup = 64;
-inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxHeadDim = 128;  // on a GPU; the CPU takes the engine's
 inline constexpr int kMaxListed = 512;
+inline constexpr int kMaxCpuListed = kMaxListed + 1;  // with an indexer's unfinished run
 inline constexpr int kPieceKeys = 32;  // blocks are walked in pieces of this many keys
 
 // Neighbouring queries of one sequence. Rows number the queries of the whole batch.
@@ -39,6 +40,9 @@ struct Problem : engine::Inputs {
   int longest_q = 0;
   int longest_k = 0;
   int first_position = 0;  // earlier queries are left to the dense engine
+  int dense_len = 0;
+  Indexer indexer = Indexer::kNone;
+  IndexView key_mask;  // [batch or 1, keys]
 
   // Tiles are found by their slot, with no table: a packed sequence's tiles start at slot
   // first_row / tile_rows + its index, which leaves at most one slot empty for each sequence.
@@ -82,6 +86,13 @@ struct Problem : engine::Inputs {
     return first_position == 0 || position >= first_position;
   }
 
+  // Whether its sequence attends to every key, whatever the lists hold.
+  SKIPTILE_HD bool is_short(const QueryTile& tile) const { return tile.k_length < dense_len; }
+
+  SKIPTILE_HD bool is_real(const QueryTile& tile, int position) const {
+    return !key_mask.present() || key_mask(paged ? tile.sequence : 0, tile.k_begin + position) != 0;
+  }
+
   // In q or out. `token` counts from the tile's first.
   SKIPTILE_HD int64_t query_offset(const Heads& tensor, const QueryTile& tile, int token,
                                    int head) const {
@@ -95,6 +106,15 @@ struct Problem : engine::Inputs {
     if (!paged) return {tensor.offset(0, tile.k_begin + position, kv_head), true};
     const auto [page, token] = paging.slot(tile.sequence, position);
     return {tensor.offset(page, token, kv_head), page >= 0};
+  }
+
+  // In a tensor with a row for each window. A packed sequence's rows begin at `first`.
+  SKIPTILE_HD RowPlace window_place(const Heads& tensor, int sequence, int64_t first, int window,
+                                    int kv_head) const {
+    if (!paged) return {tensor.offset(0, first + window, kv_head), true};
+    const auto [page, token] =
+        paging.slot(sequence, window * rules.stride.value() + rules.kernel - 1);
+    return {tensor.offset(page, rules.stride.quotient(token), kv_head), page >= 0};
   }
 };
 
@@ -116,8 +136,20 @@ struct BlockLists {
 // Each checks its arguments, and on the CPU their values too.
 Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                        const Config& config, const Options& options);
-Problem paged_problem(const Checker& check, const Tensor& q, const PagedCache& cache,
-                      const Tensor& page_table, const Tensor& lengths, const Config& config,
-                      std::optional<float> scale);
+// `paging` is that of k, which has been checked with v.
+Problem paged_problem(const Checker& check, const Tensor& q, Argument k, const Tensor& v,
+                      const Paging& paging, const Config& config, std::optional<float> scale);
+// For keys that need not be one for each token: `total_k` counts tokens, where it is known.
+Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                       const Config& config, const Options& options,
+                       std::optional<int64_t> total_k);
+
+// Checks a paged call's q, and returns the least length that a sequence may have.
+int64_t check_new_tokens(const Checker& check, const Tensor& q);
+
+void bind_key_mask(const Checker& check, const std::optional<Tensor>& key_mask, Problem& problem);
+
+// For what only the CPU back end computes.
+void require_cpu(const Checker& check, const char* what);
 
 }  // namespace skiptile::topk

@@ -6,6 +6,7 @@ from example import Example, Inexact, integers
 from skiptile import reference, topk
 
 CONFIG = topk.Config(kernel=8, stride=4, block=32, topk=3, init_blocks=1, local_blocks=1)
+INDEXER = topk.Config(1, 1, block=8, topk=3, init_blocks=0, local_blocks=1, indexer="logit")
 LIMITS = {"max_seqlen_q": 50, "max_seqlen_k": 170}
 PAGE_SIZE, WIDTH = 16, 10
 
@@ -39,6 +40,38 @@ def make_cache(size, dtype):
         "starts": integers(size, np.int32, 0, 100),
         "lengths": integers(size, np.int32, 100, PAGE_SIZE * WIDTH + 1),
     }
+
+
+def make_indexer(size, dtype):
+    q, k = (integers((50 * size, heads, 64), dtype, -2, 3) for heads in (2, 1))
+    return {"q": q, "k": k}
+
+
+def make_listed_cache(size, dtype):
+    cache = without(make_cache, "compressed", "starts")(size, dtype)
+    return {**cache, "blocks": integers((1, 2 * size, 4), np.int32, -1, 5)}
+
+
+def expect_listed(q, k, v, page_table, lengths, blocks):
+    out = np.zeros(q.shape)
+    for entry, length in enumerate(lengths):
+        own = (x[page_table[entry]].reshape(-1, 2, 64)[:length] for x in (k, v))
+        lists = blocks[:, 2 * entry : 2 * entry + 2]
+        out[entry] = reference.topk.attend(q[entry], *own, lists, CONFIG).out
+    return out.view(Inexact)
+
+
+def make_branches(size, dtype):
+    windows = max((50 * size - CONFIG.kernel) // CONFIG.stride + 1, 0)
+    k_compressed, v_compressed = integers((2, windows, 2, 64), dtype, -1, 2)
+    gates = integers((50 * size, 4, 3), dtype, 0, 3) / 4
+    own = {"k_compressed": k_compressed, "v_compressed": v_compressed, "gates": gates}
+    return make_sequence(size, dtype) | own
+
+
+def expect_nsa(gates, **arrays):
+    branches = reference.nsa.branches(config=CONFIG, window=20, **arrays)
+    return (branches * gates[..., None]).sum(axis=2).view(Inexact)
 
 
 def without(make, *names):
@@ -92,5 +125,34 @@ TOPK_EXAMPLES = [
             q, (k, v, compressed), config=CONFIG, **tables
         ).out.view(Inexact),
         attends=True,
+    ),
+    Example(
+        "decode_listed",
+        "topk.decode",
+        make_listed_cache,
+        lambda q, k, v, **others: topk.decode(
+            q, topk.PagedCache(k, v, None), config=CONFIG, **others
+        ),
+        expect_listed,
+        attends=True,
+        has_gpu_kernel=False,
+    ),
+    Example(
+        "select_indexed",
+        "topk.select_indexed",
+        make_indexer,
+        lambda **arguments: topk.select_indexed(config=INDEXER, **arguments),
+        lambda q, k: reference.indexed.select(q, k, INDEXER, len(k)),
+        attends=True,
+        has_gpu_kernel=False,
+    ),
+    Example(
+        "nsa",
+        "topk.nsa",
+        make_branches,
+        lambda **arguments: topk.nsa(config=CONFIG, window=20, **arguments),
+        expect_nsa,
+        attends=True,
+        has_gpu_kernel=False,
     ),
 ]

@@ -4,6 +4,6 @@ Arithmetic is float64. Operations that only move elements keep their input's dty
 returns new arrays, and none shares code with the kernels.
 """
 
-from . import adaptive, attention, rope, sparse24, topk, video
+from . import adaptive, attention, indexed, nsa, rope, sparse24, topk, video
 
-__all__ = ["adaptive", "attention", "rope", "sparse24", "topk", "video"]
+__all__ = ["adaptive", "attention", "indexed", "nsa", "rope", "sparse24", "topk", "video"]

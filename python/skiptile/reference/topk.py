@@ -167,20 +167,44 @@ def _sequences(
     return chosen, sequences
 
 
+def _seen(count: int, kernel: int, stride: int, positions: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """[queries, windows]: whether a window ends at or before a query."""
+    return np.asarray(stride * np.arange(count) + kernel - 1 <= positions[:, None])
+
+
+def _coarse_keys(compressed: NDArray[np.float64], config: "Config") -> NDArray[np.float64]:
+    """Each is the mean of compressed keys whose windows lie end to end."""
+    parts = np.arange(config.coarse) * (config.kernel // config.stride)
+    firsts = np.arange(0, len(compressed) - parts[-1], config.coarse)
+    return np.asarray(compressed[firsts[:, None] + parts].mean(axis=1))
+
+
 def _key_scores(
-    q: NDArray[Any], compressed: NDArray[Any], visible: NDArray[np.bool_], scale: float
+    q: NDArray[Any],
+    compressed: NDArray[Any],
+    positions: NDArray[np.int64],
+    config: "Config",
+    scale: float,
 ) -> NDArray[np.float64]:
     """[kv_heads, queries, compressed keys]: each head's softmax, summed over its group."""
     kv_heads = compressed.shape[1]
     q, compressed = q.astype(np.float64), compressed.astype(np.float64)
+    coarse = _coarse_keys(compressed, config)
+    visible = _seen(len(compressed), config.kernel, config.stride, positions)
+    summed = _seen(
+        len(coarse), config.coarse * config.kernel, config.coarse * config.stride, positions
+    )
     scores = np.zeros((kv_heads, *visible.shape))
-    seeing = visible.any(axis=1)
+    seeing = summed.any(axis=1)
     for head in range(q.shape[1] if seeing.any() else 0):
         kv_head = head // (q.shape[1] // kv_heads)
-        logits = scale * (q[seeing, head] @ compressed[:, kv_head].T)
-        logits[~visible[seeing]] = -np.inf
-        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        scores[kv_head, seeing] += weights / weights.sum(axis=1, keepdims=True)
+        logits, terms = (
+            np.where(shown[seeing], scale * (q[seeing, head] @ keys[:, kv_head].T), -np.inf)
+            for keys, shown in ((compressed, visible), (coarse, summed))
+        )
+        origin = terms.max(axis=1, keepdims=True)
+        total = np.exp(terms - origin).sum(axis=1, keepdims=True)
+        scores[kv_head, seeing] += np.exp(logits - origin) / total
     return scores
 
 
@@ -208,8 +232,7 @@ def selection_scores(
         else:
             first = np.asarray(compressed[1])[number]
             means = np.asarray(compressed[0])[first:][: _count_windows(len(k[keys]), config)]
-        window_ends = config.stride * np.arange(len(means)) + config.kernel - 1
-        scores = _key_scores(q[chosen[slots]], means, window_ends <= positions[:, None], scale)
+        scores = _key_scores(q[chosen[slots]], means, positions, config, scale)
         own = positions[:, None] // config.block
         forced = (b < config.init_blocks) | (b > own - config.local_blocks)
         pooled = np.where(forced, np.inf, _pool(scores, config, len(b)))
@@ -256,15 +279,17 @@ def _attend_sequence(
     blocks: NDArray[Any],
     positions: NDArray[np.int64],
     block: int,
+    real: NDArray[np.bool_],
     scale: float | None,
 ) -> Result:
     (queries, heads, head_dim), (keys, kv_heads, channels) = q.shape, v.shape
     group, key = heads // kv_heads, np.arange(keys)
 
     def mask(entry: int, kv_head: int, rows: NDArray[Any]) -> NDArray[np.bool_]:
-        lists = blocks[kv_head, rows // group]
+        lists = blocks[kv_head % len(blocks), rows // group]
         listed = (lists[:, :, None] == np.arange(-(-keys // block))).any(axis=1)
-        return np.asarray(listed[:, key // block] & (key <= positions[rows // group, None]))
+        seen = real & (key <= positions[rows // group, None])
+        return np.asarray(listed[:, key // block] & seen)
 
     # The heads of a group share their keys, so they pass as further queries of one head.
     folded = q.reshape(queries, kv_heads, group, head_dim).swapaxes(1, 2)
@@ -283,19 +308,22 @@ def attend(
     blocks: ArrayLike,
     config: "Config",
     *,
+    key_mask: ArrayLike | None = None,
     scale: float | None = None,
     cu_seqlens_q: ArrayLike | None = None,
     cu_seqlens_k: ArrayLike | None = None,
     rows: ArrayLike | None = None,
 ) -> Result:
-    """out is [rows, heads, channels] and lse [heads, rows]. `blocks` is [kv_heads, rows, n]."""
+    """out is [rows, heads, channels] and lse [heads, rows]. `blocks`: [kv_heads or 1, rows, n]."""
     q, k, v, blocks = np.asarray(q), np.asarray(k), np.asarray(v), np.asarray(blocks)
     chosen, sequences = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, rows)
     out = np.zeros((len(chosen), q.shape[1], v.shape[2]))
     lse = np.full((q.shape[1], len(chosen)), -np.inf)
+    real = np.ones(len(k), np.bool_) if key_mask is None else np.asarray(key_mask)
     for _, keys, slots, positions in sequences:
+        own = q[chosen[slots]], k[keys], v[keys], blocks[:, slots]
         out[slots], lse[:, slots] = _attend_sequence(
-            q[chosen[slots]], k[keys], v[keys], blocks[:, slots], positions, config.block, scale
+            *own, positions, config.block, real[keys], scale
         )
     return Result(out, lse)
 
@@ -311,6 +339,12 @@ def attention(
 ) -> Result:
     """The options are those of `attend`."""
     blocks = select(q, k, config, compressed=compressed, **options)
+    bounds = (options.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "rows"))
+    every = np.arange(-(-config.dense_len // config.block))
+    blocks = np.pad(blocks, ((0, 0), (0, 0), (0, len(every))), constant_values=-1)
+    for _, keys, slots, _ in _sequences(np.asarray(q), np.asarray(k), *bounds)[1]:
+        if keys.stop - keys.start < config.dense_len:
+            blocks[:, slots, config.topk :] = every
     return attend(q, k, v, blocks, config, **options)
 
 

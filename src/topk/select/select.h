@@ -32,7 +32,6 @@ struct SelectPlan {
   SelectPlan() = default;
   SelectPlan(const Problem& problem, Device device);
 
-  size_t bytes() const { return chunk_items * item_floats * sizeof(float); }
   SKIPTILE_HD int columns() const { return kept_pairs > 0 ? kept_pairs : kColumns; }
 };
 
@@ -44,6 +43,7 @@ struct SelectParams : Problem {
   IndexView offsets;  // of each packed sequence's compressed keys
   int64_t compressed_rows = 0;
   FaultSite bad_offsets;
+  int coarse = 1;
 
   // A packed sequence's first compressed key; or -1, after reporting it, if it lacks some.
   SKIPTILE_HD int64_t first_compressed(int sequence, int k_length) const {
@@ -57,9 +57,7 @@ struct SelectParams : Problem {
   }
 
   SKIPTILE_HD RowPlace compressed_place(int sequence, int64_t first, int key, int kv_head) const {
-    if (!paged) return {compressed.offset(0, first + key, kv_head), true};
-    const auto [page, token] = paging.slot(sequence, key * rules.stride.value() + rules.kernel - 1);
-    return {compressed.offset(page, rules.stride.quotient(token), kv_head), page >= 0};
+    return window_place(compressed, sequence, first, key, kv_head);
   }
 };
 
@@ -102,6 +100,8 @@ struct Choice {
     return at < first ? at : at + candidates - wanted;
   }
 };
+
+inline constexpr uint32_t kHighestRank = 0xfffffffe;  // so that a search's range fits 32 bits
 
 // A rank that at least `wanted` candidates reach and at most `wanted` exceed. count(rank) is how
 // many reach it. The search stops at the first rank that exactly `wanted` reach.

@@ -1,94 +1,67 @@
-#include "cpu/interrupt.h"
-#include "cpu/threads.h"
-#include "topk/head_products.h"
-#include "topk/select/select.h"
+#include "topk/select/query_scores.h"
 
 namespace skiptile::topk {
 namespace {
 
-constexpr int64_t kLogitsBetweenInterrupts = 1 << 24;  // of each worker
-
-static_assert(SelectPlan::kCpuHeads == kHeadsAtOnce, "the plan sizes the logits");
-
-void score_keys(const SelectParams& params, const QueryTile& tile, int kv_head, int visible,
-                float* scores, float* logits) {
-  const int64_t pitch = params.plan.pitch;
-  const int64_t first = params.first_compressed(tile.sequence, tile.k_length);
-  const int padded = round_up(visible, kPieceKeys);
-  memset(scores, 0, padded * sizeof(float));
-  Piece piece;
-  for (int head = 0; head < params.group && visible > 0; head += kHeadsAtOnce) {
-    const int heads = lesser(kHeadsAtOnce, params.group - head);
-    Channels queries[kHeadsAtOnce];
-    read_queries(params, tile, kv_head * params.group + head, heads, queries);
-    for (int key = 0; key < visible; key += kPieceKeys) {
-      piece.load(params, params.compressed, lesser(kPieceKeys, visible - key), [&](int row) {
-        return params.compressed_place(tile.sequence, first, key + row, kv_head);
-      });
-      piece.multiply_keys(queries, logits + key, pitch);
-    }
-    for (int member = 0; member < heads; ++member) {
-      float* row = logits + member * pitch;
-      const float share = 1 / sum_of(exponentiate(row, padded, largest_of(row, padded)));
-      for (int key = 0; key < padded; ++key) scores[key] += row[key] * share;
-    }
+// A coarse key is the mean of `coarse` compressed keys whose windows lie end to end, so its logit
+// is the mean of theirs. `means` has room for them.
+float coarse_log2_sum(const SelectParams& params, const float* logits, int visible, float* means) {
+  const int coarse = params.coarse;
+  const int overlap = params.rules.overlap;
+  int count = 0;
+  for (int first = 0; first + (coarse - 1) * overlap < visible; first += coarse) {
+    float sum = 0;
+    for (int part = 0; part < coarse; ++part) sum += logits[first + part * overlap];
+    means[count++] = sum / static_cast<float>(coarse);
   }
+  while (count % kLanes != 0) means[count++] = -kInfinity;
+  const float largest = largest_of(means, count);
+  return largest + __builtin_log2f(sum_of(exponentiate(means, count, largest)));
 }
 
-void select_row(const SelectParams& params, const QueryTile& tile, int kv_head, float* scratch) {
+// Turns a head's logits into weights, and returns what makes shares of them.
+float weigh(const SelectParams& params, float* logits, int visible, float* spare) {
+  constexpr float kHighestShare = 120;  // as an exponent: a group's sum of them is finite
+  const int padded = round_up(visible, kPieceKeys);
+  const float largest = largest_of(logits, padded);
+  if (params.coarse == 1) return 1 / sum_of(exponentiate(logits, padded, largest));
+  const float above = largest - coarse_log2_sum(params, logits, visible, spare);
+  exponentiate(logits, padded, largest);
+  return __builtin_exp2f(above > kHighestShare ? kHighestShare : above);
+}
+
+void select_row(const SelectParams& params, const QueryTile& tile, int kv_head,
+                const QueryScratch& scratch) {
+  const auto list = [&](int at, int block) { params.out.set(kv_head, tile.first_row, at, block); };
   const Choice choice(params.rules, tile.first_position);
   for (int at = 0; at < params.rules.topk; ++at) {
-    if (choice.is_fixed(at)) params.out.set(kv_head, tile.first_row, at, choice.fixed_block(at));
+    if (choice.is_fixed(at)) list(at, choice.fixed_block(at));
   }
   if (!choice.needs_scores()) return;
 
-  const int64_t pitch = params.plan.pitch;
-  score_keys(params, tile, kv_head, choice.visible, scratch, scratch + pitch);
-  float* stored_ranks = scratch + (1 + kHeadsAtOnce) * pitch;
-  const auto rank_of = [&](int candidate) { return cpu::load<uint32_t>(stored_ranks + candidate); };
+  const int visible = choice.visible;
+  memset(scratch.scores, 0, visible * sizeof(float));
+  for_each_head(params, tile, kv_head, params.first_compressed(tile.sequence, tile.k_length),
+                visible, scratch.logits, [&](int /*head*/, float* logits) {
+                  const float share = weigh(params, logits, visible, scratch.spare);
+                  for (int key = 0; key < visible; ++key)
+                    scratch.scores[key] += logits[key] * share;
+                });
   for (int candidate = 0; candidate < choice.candidates; ++candidate) {
-    cpu::store(stored_ranks + candidate, choice.rank(params.rules, candidate, scratch));
+    cpu::store(scratch.spare + candidate, choice.rank(params.rules, candidate, scratch.scores));
   }
-  const auto count_reaching = [&](uint32_t rank) {
-    int count = 0;
-    for (int candidate = 0; candidate < choice.candidates; ++candidate) {
-      count += rank_of(candidate) >= rank ? 1 : 0;
-    }
-    return count;
-  };
-  const uint32_t threshold = find_threshold(0, 0x7fffffff, choice.wanted, count_reaching);
-  int ties = choice.wanted - count_reaching(threshold + 1);
-  for (int candidate = 0, at = choice.first; candidate < choice.candidates; ++candidate) {
-    if (rank_of(candidate) > threshold || (rank_of(candidate) == threshold && ties-- > 0)) {
-      params.out.set(kv_head, tile.first_row, at++, choice.first + candidate);
-    }
-  }
+  int at = choice.first;
+  take_best(scratch.spare, choice.candidates, choice.wanted,
+            [&](int candidate) { list(at++, choice.first + candidate); });
 }
 
 }  // namespace
 
 template <>
 void run_cpu<cpu::kIsa>(const SelectParams& params) {
-  const SelectPlan& plan = params.plan;
-  const int64_t items = int64_t{plan.slots} * params.shape.kv_heads;
-  const int64_t item_logits = int64_t{plan.pitch} * params.group + 64;
-  const int64_t round_items = ceil_div(kLogitsBetweenInterrupts, item_logits) * plan.chunk_items;
-  for (int64_t first = 0; first < items; first += round_items) {
-    cpu::allow_interrupt();
-    const int64_t last = lesser(first + round_items, items);
-    const int64_t cost = ceil_div(last - first, plan.chunk_items) * item_logits;
-    // Each worker owns a part of the workspace, and takes every so many rows.
-    cpu::parallel_for(plan.chunk_items, cost, [&](int64_t begin, int64_t end) {
-      for (int64_t worker = begin; worker < end; ++worker) {
-        for (int64_t item = first + worker; item < last; item += plan.chunk_items) {
-          const QueryTile tile = params.tile(static_cast<int>(item % plan.slots), 1);
-          if (tile.rows == 0 || !params.is_sparse(tile.first_position)) continue;
-          select_row(params, tile, static_cast<int>(item / plan.slots),
-                     params.scratch + worker * plan.item_floats);
-        }
-      }
-    });
-  }
+  for_each_query(params, [&](const QueryTile& tile, int kv_head, const QueryScratch& scratch) {
+    select_row(params, tile, kv_head, scratch);
+  });
 }
 
 }  // namespace skiptile::topk

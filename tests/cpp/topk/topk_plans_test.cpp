@@ -92,9 +92,11 @@ TEST(QueryTiles, HoldEachRowOfAPagedBatchOnce) {
   const Context context{Device::cuda()};
   const Tensor k = gpu_shape({9, 16, 1, 64});
   const Array lengths = Array::vector(DType::kInt32, {48, 0, kTokens, 33, 0});
-  const topk::Problem problem = topk::paged_problem(
-      {"test", context}, gpu_shape({5, kTokens, 1, 64}), {k, k, gpu_shape({9, 2, 1, 64})},
-      gpu_shape({5, 3}, DType::kInt32), on_gpu(lengths), kSmall, std::nullopt);
+  const Checker check("test", context);
+  const Paging paging = topk::check_paging(
+      check, {"k", k}, {"v", k}, {gpu_shape({5, 3}, DType::kInt32), on_gpu(lengths)}, kTokens);
+  const topk::Problem problem = topk::paged_problem(check, gpu_shape({5, kTokens, 1, 64}), {"k", k},
+                                                    k, paging, kSmall, std::nullopt);
   std::vector<std::vector<Index>> exact;
   for (int64_t sequence = 0; sequence < lengths.size(0); ++sequence) {
     const auto keys = static_cast<int64_t>(get(lengths, {sequence}));

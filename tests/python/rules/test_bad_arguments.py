@@ -78,6 +78,7 @@ FREE_LENGTHS = {
     "norm_apply": {"cos_sin"},
     "apply_axes_tensor": {"positions"},
     "gather_decode": {"cache"},
+    "attend": {"blocks"},  # one list may serve every kv head
     "compress_keys": {"k", "cu_seqlens_k"},
     "compat_mrope": {"cos_sin_cache"},
 }

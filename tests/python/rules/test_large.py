@@ -28,6 +28,8 @@ def test_offsets_past_31_bits_in_every_argument(device, example):
     memory = untouched_memory(4 * (2**31 + 2**20), device)
     for name, array in arrays.items():
         for dim in range(max(array.ndim - 1, 1)):
+            if array.shape[dim] == 1:
+                continue
             arguments = tensors(arrays, device)
             dense = arguments[name]
             strides = list(dense.stride())

@@ -244,8 +244,8 @@ def test_rows_outside_every_sequence_are_zeros(device):
     assert_same_values(out, expected)
 
 
-def test_config_defaults_to_minicpm4():
-    assert dataclasses.astuple(Config()) == (32, 16, 64, 96, 1, 33, "max")
+def test_config_defaults_to_the_paper():
+    assert dataclasses.astuple(Config()) == (32, 16, 64, 96, 1, 33, "max", 1, 0, None)
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,10 @@ def own(means, starts=(0, 7)):
     return {"compressed": (means, torch.tensor(starts))}
 
 
+def key_mask(*shape):
+    return {"key_mask": torch.ones(shape, dtype=torch.bool)}
+
+
 WHOLE = {"cu_seqlens_q": torch.tensor([0, 70]), "max_seqlen_q": 70}
 PAGES_OF_12 = {
     name: halves(5, slots, 2, 16) for name, slots in zip(CACHE, (12, 12, 1), strict=True)
@@ -93,11 +97,13 @@ CASES = {
     "a_group_of_65": (MULTIPLYING, floats(heads=130), ValueError, 64),
     "uneven_groups": (MULTIPLYING, floats(heads=5), ValueError, 5, 2),
     "head_size_12": (MULTIPLYING, floats(head_dim=12), ValueError, 12, 8),
-    "head_size_136": (MULTIPLYING, floats(head_dim=136), ValueError, 136, 128),
-    "blocks_of_48": (MULTIPLYING, config(block=48), ValueError, "block", 48, 32),
+    "head_size_264": (MULTIPLYING, floats(head_dim=264), ValueError, 264),
     "blocks_of_1056": (MULTIPLYING, config(block=1056), ValueError, "block", 1056, 1024),
     "a_topk_of_513": ([*SELECTING, "decode"], config(topk=513), ValueError, "topk", 513, 512),
-    "lists_of_513": (["attend"], {"blocks": indices(2, 70, 513)}, ValueError, "blocks", 513, 512),
+    "lists_of_514": (["attend"], {"blocks": indices(2, 70, 514)}, ValueError, "blocks", 514),
+    "an_indexer": ([*SELECTING, "decode"], config(kernel=8, indexer="relu"), ValueError, "indexer"),
+    "a_short_key_mask": (["attend"], key_mask(69), ValueError, "key_mask"),
+    "a_key_mask_without_blocks": (["decode"], key_mask(3, 64), ValueError, "key_mask", "blocks"),
     "lists_by_query_head": (["attend"], {"blocks": indices(4, 70, 4)}, ValueError, "blocks"),
     "too_many_keys": (PREFILL, keys(2_000_001), ValueError, 2_000_001, 2_000_000),
     "too_high_a_bound": (PREFILL, WHOLE | {"max_seqlen_q": 2_000_001}, ValueError, 2_000_000),
@@ -148,6 +154,24 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_refused_before_any_write(device, case):
     names, *details = CASES[case]
+    for name in names:
+        assert_refused(name, device, *details)
+
+
+ON_THE_CPU_ALONE = {
+    "head_size_136": (MULTIPLYING, floats(head_dim=136), ValueError, 136, 128),
+    "blocks_of_48": (MULTIPLYING, config(block=48), ValueError, "block", 48, 32),
+    "lists_of_513": (["attend"], {"blocks": indices(2, 70, 513)}, ValueError, "blocks", 513, 512),
+    "coarse": ([*SELECTING, "decode"], config(coarse=2), ValueError, "coarse", "GPU"),
+    "dense_len": (["attention", "decode"], config(dense_len=9), ValueError, "dense_len", "GPU"),
+    "key_mask": (["attend"], key_mask(70), ValueError, "key_mask", "GPU"),
+}
+
+
+@on("cuda")
+@pytest.mark.parametrize("case", ON_THE_CPU_ALONE)
+def test_a_gpu_refuses_what_it_has_no_kernel_for(device, case):
+    names, *details = ON_THE_CPU_ALONE[case]
     for name in names:
         assert_refused(name, device, *details)
 
