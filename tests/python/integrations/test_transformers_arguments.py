@@ -31,9 +31,9 @@ REFUSED_MODELS = {
     "qwen3_5": (lambda: tiny_model("Qwen3_5Text"), SMALL, ["Qwen3_5TextModel", "Llama"]),
     "one_sliding_layer": (lambda: tiny_model("Qwen2", **SLIDING), SMALL, ["layer 1", "window", 8]),
     "all_sliding": (lambda: tiny_model("Mistral", sliding_window=8), SMALL, ["layer 0", "window"]),
-    "wide_heads": (lambda: tiny_model(head_dim=256), SMALL, ["head_dim", 256, 128]),
+    "wide_heads": (lambda: tiny_model(head_dim=264), SMALL, ["head_dim", 264, 256]),
     "odd_heads": (lambda: tiny_model(head_dim=20), SMALL, ["head_dim", 20, 8]),
-    "small_blocks": (tiny_model, replace(SMALL, block=16), ["block", 16, 32]),
+    "large_blocks": (tiny_model, replace(SMALL, block=1056), ["block", 1056, 1024]),
     "many_blocks": (tiny_model, replace(SMALL, topk=513), ["topk", 513, 512]),
 }
 

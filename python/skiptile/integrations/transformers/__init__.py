@@ -1,9 +1,11 @@
 """skiptile's kernels in transformers models. See docs/transformers.md.
 
-Importing this registers `attn_implementation="skiptile"`, and `"skiptile_int8"`.
+Importing this registers `attn_implementation="skiptile"` and `"skiptile_int8"`, and wraps the
+classes of the models whose indexers those two take over.
 """
 
 import functools
+from typing import Any
 
 import torch
 import transformers
@@ -13,7 +15,7 @@ from ..._checks import Precision
 from ...topk import Config
 from .._adaptive import checked_budget
 from .._report import Table
-from . import _adaptive, _exact, _masks, _rope, _topk
+from . import _adaptive, _exact, _indexers, _masks, _minicpm, _rope, _topk
 from ._adaptive_attention import OPERATION
 
 __all__ = ["disable", "enable_adaptive_attention", "enable_fused_rope", "enable_topk", "report"]
@@ -30,6 +32,7 @@ def _register(name: str, precision: Precision) -> None:
 
 _register("skiptile", None)
 _register("skiptile_int8", "int8")
+_indexers.intercept_for("skiptile", "skiptile_int8")
 
 
 def _module_of(operation: str, target: object) -> torch.nn.Module:
@@ -46,6 +49,7 @@ def _module_of(operation: str, target: object) -> torch.nn.Module:
 def _restore_attention(model: torch.nn.Module) -> None:
     _adaptive.disable(model)
     _topk.disable(model)
+    _minicpm.disable(model)
 
 
 def enable_adaptive_attention(
@@ -92,9 +96,10 @@ def enable_topk(model: torch.nn.Module, config: Config) -> None:
     """
     _checks.instance("enable_topk", "model", model, torch.nn.Module)
     _checks.instance("enable_topk", "config", config, Config)
-    layers = _topk.supported_layers(model, config)
+    method: Any = _minicpm if _minicpm.decoders(model) else _topk
+    layers = method.supported_layers(model, config)
     _restore_attention(model)
-    _topk.enable(model, layers, config)
+    method.enable(model, layers, config)
 
 
 def enable_fused_rope(model: torch.nn.Module) -> None:

@@ -62,6 +62,10 @@ class PagedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return -1
 
+    def get_max_cache_shape(self) -> int:
+        """Its name in transformers 4.56, which MiniCPM4's own code was written for."""
+        return self.get_max_length()
+
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.columns + query_length, 0
 

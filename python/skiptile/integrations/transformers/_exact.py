@@ -8,6 +8,7 @@ import torch
 from ... import attention
 from ..._checks import Precision
 from .._precision import precision_for
+from . import _indexed_attention, _indexers
 from ._call import Call, Packing, is_plain, read_call
 from ._pattern import Pattern, sequence_numbers
 
@@ -32,6 +33,9 @@ def attend(
         precision is None or precision_for(precision, *attention_mask.shape[2:]) is None
     ):
         return run_plain(query, key, value, attention_mask, scaling), None
+    if index := options.pop(_indexers.ARGUMENT, None):
+        operands = module, query, key, value
+        return _indexed_attention.attend(operation, index, *operands, dropout, scaling, options)
     arguments = module, query, key, value, attention_mask, dropout, scaling
     call = read_call(operation, *arguments, **options)
     return call.result(run(call, precision_of(call, precision)))

@@ -1,7 +1,8 @@
 """The supported models, each known by the class of its text decoder's attention."""
 
 import copy
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ FAMILIES = {
     "Qwen3MoeAttention": Family("Qwen3-MoE"),
     "Qwen2_5_VLAttention": Family("Qwen2.5-VL", rotary=Rotary("half")),
     "Qwen3VLTextAttention": Family("Qwen3-VL", rotary=Rotary("half", norm_offset=0.0)),
-    # Its heads of 256 channels are too wide for the top-k kernels.
+    # Its heads of 256 channels are too wide for the top-k kernels of a GPU.
     "Qwen3_5Attention": Family("Qwen3.5", topk=False, rotary=Rotary("half", 1.0, gated=True)),
     "Glm4vTextAttention": Family("GLM-4.1V", rotary=Rotary("adjacent")),
     "Glm4vMoeTextAttention": Family("GLM-4.5V", rotary=Rotary("half")),
@@ -58,6 +59,23 @@ def attention_layers(
             f"transformers: {', '.join(family.name for family in families.values())}"
         )
     return layers
+
+
+def forward_name(layer: torch.nn.Module) -> str:
+    """With a device map, accelerate's wrapper takes the place of `forward` and calls this one."""
+    return "_old_forward" if "_old_forward" in vars(layer) else "forward"
+
+
+def runs(forward: object, function: Callable[..., Any]) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is function
+
+
+def restore_forward(layer: Any, function: Callable[..., Any]) -> None:
+    """Gives a layer whose forward pass is `function` its own again."""
+    if runs(vars(layer).get("forward"), function):
+        del layer.forward
+    if runs(vars(layer).get("_old_forward"), function):
+        layer._old_forward = type(layer).forward.__get__(layer)
 
 
 def unshare_configs(model: Any) -> None:

@@ -19,7 +19,7 @@ from ... import rope
 from . import _adaptive_attention, _exact
 from ._arguments import FOR_ATTENTION, FOR_OTHERS, cache_parameter, not_understood, refuse_unknown
 from ._call import read_call
-from ._models import WITH_ROTARY, Rotary, attention_layers
+from ._models import WITH_ROTARY, Rotary, attention_layers, forward_name, restore_forward, runs
 
 _OPERATION = "enable_fused_rope"
 _USUAL_OPTIONS = FOR_OTHERS | FOR_ATTENTION
@@ -36,8 +36,9 @@ class _Recipe(NamedTuple):
 def enable(model: torch.nn.Module) -> None:
     layers = attention_layers(_OPERATION, model, WITH_ROTARY)
     for layer in layers:
-        forward = getattr(layer, _forward_name(layer))
-        if not _is_fused(forward) and getattr(forward, "__func__", None) is not type(layer).forward:
+        forward = getattr(layer, forward_name(layer))
+        is_own = getattr(forward, "__func__", None) is type(layer).forward
+        if not (is_own or runs(forward, _forward)):
             raise ValueError(
                 f"{_OPERATION}: the attention of layer {layer.layer_idx} has a replaced "
                 "forward method, whose work would be lost"
@@ -46,24 +47,12 @@ def enable(model: torch.nn.Module) -> None:
     recipes = {kind: _proven_recipe(layer) for kind, layer in one_of_each.items()}
     for layer in layers:
         fused = functools.partial(_forward, layer, recipes[type(layer)])
-        setattr(layer, _forward_name(layer), fused)
+        setattr(layer, forward_name(layer), fused)
 
 
 def disable(model: Any) -> None:
     for layer in model.modules():
-        if _is_fused(vars(layer).get("forward")):
-            del layer.forward
-        if _is_fused(vars(layer).get("_old_forward")):
-            layer._old_forward = type(layer).forward.__get__(layer)
-
-
-def _forward_name(layer: torch.nn.Module) -> str:
-    """With a device map, accelerate's wrapper takes the place of `forward` and calls this one."""
-    return "_old_forward" if "_old_forward" in vars(layer) else "forward"
-
-
-def _is_fused(forward: object) -> bool:
-    return isinstance(forward, functools.partial) and forward.func is _forward
+        restore_forward(layer, _forward)
 
 
 def _proven_recipe(layer: Any) -> _Recipe:

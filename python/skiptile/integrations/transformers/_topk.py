@@ -29,7 +29,7 @@ def supported_layers(model: torch.nn.Module, config: topk.Config) -> dict[Any, s
     """The attention layers, each with the name under which it takes its cache."""
     layers = attention_layers("enable_topk", model, WITH_TOPK)
     for layer in layers:
-        _require_support(layer, config)
+        require_support(layer, config)
     return {layer: cache_parameter("enable_topk", layer) for layer in layers}
 
 
@@ -50,7 +50,7 @@ def disable(model: Any) -> None:
                 layer.config._attn_implementation = enabled.previous_implementation
 
 
-def _require_support(layer: Any, config: topk.Config) -> None:
+def require_support(layer: Any, config: topk.Config) -> None:
     kinds = getattr(layer.config, "layer_types", None)
     window = getattr(layer.config, "sliding_window", None)
     if kinds[layer.layer_idx] != "full_attention" if kinds else window is not None:
@@ -59,8 +59,9 @@ def _require_support(layer: Any, config: topk.Config) -> None:
             "but every layer must have full attention"
         )
     # The kernels know their own limits, and state them even for a call with no tokens.
+    device = next((each.device for each in layer.parameters() if each.is_cuda), "cpu")
     q, k = (
-        torch.empty(0, heads, layer.head_dim, dtype=torch.float32, device="cpu")
+        torch.empty(0, heads, layer.head_dim, dtype=torch.bfloat16, device=device)
         for heads in (layer.num_key_value_groups, 1)
     )
     try:

@@ -35,6 +35,9 @@ class TopkLayer(PagedLayer):
     def pages(self) -> topk.PagedCache:
         return topk.PagedCache(self.k, self.v, self.compressed)
 
+    def serves(self, config: topk.Config) -> bool:
+        return (config.kernel, config.stride) == (self.config.kernel, self.config.stride)
+
     def append(self, k: torch.Tensor, v: torch.Tensor, layout: Layout) -> None:
         """k and v are [batch, new columns, kv_heads, head_dim]."""
         columns = layout.real.shape[1]
@@ -89,7 +92,7 @@ def paged_layer(
 ) -> TopkLayer:
     """The cache's layer `index`, converted first if it is not ready for these keys."""
     layer = cache.layers[index] if index < len(cache.layers) else None
-    if isinstance(layer, TopkLayer) and layer.config == config and len(layer.k) == len(like):
+    if isinstance(layer, TopkLayer) and layer.serves(config) and len(layer.k) == len(like):
         # The layers move together, so one of them can do the waiting.
         if index == 0:
             layer.require_same_past(layout)
@@ -107,7 +110,11 @@ def _convert(
     while len(cache.layers) <= index:
         cache.layers.append(cache.layer_class_to_replicate())
     old = cache.layers[index]
-    if type(old) not in (DynamicLayer, StaticLayer) and not isinstance(old, PagedLayer):
+    # MiniCPM4's layer adds only its own compressed keys to a dynamic one.
+    is_plain = (
+        type(old) in (DynamicLayer, StaticLayer) or type(old).__name__ == "InfLLMv2CacheLayer"
+    )
+    if not is_plain and not isinstance(old, PagedLayer):
         raise ValueError(
             f"enable_topk: the cache has a {type(old).__name__}, "
             "but must be a plain DynamicCache or StaticCache"
