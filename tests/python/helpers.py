@@ -10,6 +10,7 @@ import torch
 from hypothesis import strategies as st
 
 CPU_BACK_ENDS = ["cpu-baseline", "cpu-avx2", "cpu-avx512"]
+BF16_BACK_ENDS = ["cpu-avx512_bf16", "cpu-amx"]  # for the operations with kernels for them
 BACK_ENDS = [*CPU_BACK_ENDS, "cuda"]
 GPU_BACK_ENDS = ["cuda", "cuda-sm80"]  # for the operations with a second GPU kernel to force
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_BACK_ENDS, GPU_BACK_ENDS
+from helpers import BF16_BACK_ENDS, CPU_BACK_ENDS, GPU_BACK_ENDS
 
 from skiptile import sparse24
 
@@ -14,6 +14,7 @@ HALVES = [torch.bfloat16, torch.float16]
 RESULT_DTYPES = [*HALVES, torch.float32]
 _DTYPES = {
     **dict.fromkeys(("cpu", *CPU_BACK_ENDS), (*RESULT_DTYPES, FP8)),
+    **dict.fromkeys(BF16_BACK_ENDS, (torch.bfloat16,)),
     "cuda": (*HALVES, FP8),
     "cuda-sm80": HALVES,
 }
@@ -36,7 +37,7 @@ def with_dtypes(*back_ends, only=None):
     return pytest.mark.parametrize(("device", "dtype"), pairs, indirect=["device"])
 
 
-each_kernel = with_dtypes(*CPU_BACK_ENDS, *GPU_BACK_ENDS)
+each_kernel = with_dtypes(*CPU_BACK_ENDS, *BF16_BACK_ENDS, *GPU_BACK_ENDS)
 each_gpu_kernel = with_dtypes(*GPU_BACK_ENDS)
 
 

@@ -82,7 +82,9 @@ size_t linear_workspace_bytes(const Tensor& x) {
     return is_plain(x) ? 0 : tokens * padded_row_bytes(x.size(-1), size_of(x.dtype));
   }
   const Panel panel(tokens, x.size(-1));
-  return panel.tokens * panel.pitch * sizeof(float);
+  const int64_t widened = panel.tokens * panel.pitch * int64_t{sizeof(float)};
+  return greater(widened,
+                 Bf16Block::suits(x.dtype, tokens) ? Bf16Block(tokens, x.size(-1)).bytes() : 0);
 }
 
 void linear(const Context& context, const Tensor& x, const PackedWeight& weight, const Tensor& out,

@@ -77,6 +77,29 @@ struct Panel {
         tokens(static_cast<int>(lesser<int64_t>(all_tokens, round_up(kFloats / pitch + 1, 8)))) {}
 };
 
+// The tokens that a CPU with bf16 products takes at a time, in their own type.
+struct Bf16Block {
+  static constexpr int kLeastTokens = 12;  // fewer do not repay spreading the weight out
+  static constexpr int kTokenStep = 32;
+  static constexpr int kMostTokens = 256;
+  static constexpr int64_t kElements = 4 << 20;
+
+  int64_t pitch;
+  int tokens;
+
+  SKIPTILE_HD Bf16Block(int64_t all_tokens, int64_t columns)
+      : pitch(Panel(all_tokens, columns).pitch),
+        tokens(static_cast<int>(round_up(
+            lesser(all_tokens, clamped<int64_t>(kElements / pitch, 1, kMostTokens)), kTokenStep))) {
+  }
+
+  SKIPTILE_HD static bool suits(DType dtype, int64_t all_tokens) {
+    return dtype == DType::kBFloat16 && all_tokens >= kLeastTokens;
+  }
+  // With room to align them to a cache line.
+  SKIPTILE_HD int64_t bytes() const { return 2 * pitch * tokens + 64; }
+};
+
 // The bytes of a row of x that GPU kernels read, and so of a staged row.
 SKIPTILE_HD int64_t padded_row_bytes(int64_t columns, int element_bytes) {
   return greater<int64_t>(round_up(columns * element_bytes, 16), 16);

@@ -5,6 +5,10 @@
 #include "cpu/threads.h"
 #include "sparse24/linear/linear.h"
 
+#ifdef __AVX512F__
+#include "sparse24/linear/bf16_product.h"
+#endif
+
 namespace skiptile::sparse24 {
 namespace {
 
@@ -149,10 +153,7 @@ void widen_block(const LinearParams& params, int first_token, int tokens, float*
   }
 }
 
-}  // namespace
-
-template <>
-void run_cpu<cpu::kIsa>(const LinearParams& params) {
+void multiply_in_fp32(const LinearParams& params, int first_token, int end_token) {
   const PackedMatrix& weight = params.weight;
   auto* multiply = multiply_band<DType::kFloat8E4M3>;
   if (weight.dtype != DType::kFloat8E4M3) {
@@ -160,9 +161,9 @@ void run_cpu<cpu::kIsa>(const LinearParams& params) {
   }
   const Panel panel(params.tokens, weight.columns);
   const int64_t pitch = panel.pitch;
-  for (int first = 0; first < params.tokens; first += panel.tokens) {
+  for (int first = first_token; first < end_token; first += panel.tokens) {
     cpu::allow_interrupt();
-    const int count = lesser(panel.tokens, params.tokens - first);
+    const int count = lesser(panel.tokens, end_token - first);
     const auto for_blocks = [&](const auto& body) {
       for (int at = 0; at < count; at += block_tokens(count - at)) {
         body(first + at, block_tokens(count - at),
@@ -177,6 +178,35 @@ void run_cpu<cpu::kIsa>(const LinearParams& params) {
       }
     });
   }
+}
+
+#ifdef __AVX512F__
+template <class Unit>
+void multiply_in_bf16(const LinearParams& params) {
+  const Bf16Block block(params.tokens, params.weight.columns);
+  for (int first = 0; first < params.tokens; first += block.tokens) {
+    cpu::allow_interrupt();
+    const int count = lesser(block.tokens, params.tokens - first);
+    Bf16Product<Unit> product(params, first, count);
+    product.run();
+    for (int token = 0; token < count; ++token) {
+      if (!product.is_finite(token)) multiply_in_fp32(params, first + token, first + token + 1);
+    }
+  }
+}
+#endif
+
+}  // namespace
+
+template <>
+void run_cpu<cpu::kIsa>(const LinearParams& params) {
+#ifdef __AVX512F__
+  if (Bf16Block::suits(params.weight.dtype, params.tokens)) {
+    if (active_isa() == Isa::kAmx) return multiply_in_bf16<cpu::TileUnit>(params);
+    if (active_isa() == Isa::kAvx512Bf16) return multiply_in_bf16<cpu::VectorUnit>(params);
+  }
+#endif
+  multiply_in_fp32(params, 0, params.tokens);
 }
 
 }  // namespace skiptile::sparse24

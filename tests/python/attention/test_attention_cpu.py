@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 import torch
 from attention_problems import FORMS, Problem, check, on_device, random_problem
-from helpers import CPU_BACK_ENDS, on, to_numpy
-
-BF16_BACK_ENDS = ["cpu-avx512_bf16", "cpu-amx"]
+from helpers import BF16_BACK_ENDS, CPU_BACK_ENDS, on, to_numpy
 
 
 def bf16_problem(queries, keys, **options):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    BF16_BACK_ENDS,
     CPU_BACK_ENDS,
     GPU_BACK_ENDS,
     READABLE,
@@ -67,7 +68,7 @@ def test_exact_on_small_integers(device, dtype):
         assert_exact_for_each([1, 2, 3, 4, 7, 8, 15, 33], problem, problem.exact())
 
 
-@with_dtypes(*CPU_BACK_ENDS)
+@with_dtypes(*CPU_BACK_ENDS, *BF16_BACK_ENDS)
 def test_more_tokens_than_one_panel_holds(device, dtype):
     for token_counts, columns in [([55], 4100), (TOKEN_COUNTS, 260)]:
         problem = integer_problem(device, dtype, max(token_counts), 40, columns)
@@ -199,9 +200,17 @@ def test_nan_and_inf_stay_in_their_row_and_token(device, dtype):
             assert_exact(result[~spoiled], clean.exact()[~spoiled])
 
 
-@with_dtypes(*CPU_BACK_ENDS, only=[torch.float32])
+@with_dtypes(*CPU_BACK_ENDS, *BF16_BACK_ENDS, only=[torch.bfloat16])
+def test_nan_in_a_pruned_column_of_x_is_never_read(device, dtype):
+    clean = integer_problem(device, dtype, 40, 300, 72)
+    x, weight = clean.x.clone(), clean.weight.clone()
+    x[33, 70], weight[:, 68:72] = torch.nan, torch.tensor([1, 2, 0, 0])
+    assert_exact(replace(clean, x=x, weight=weight).run(), replace(clean, weight=weight).exact())
+
+
+@with_dtypes(*CPU_BACK_ENDS, *BF16_BACK_ENDS, only=[torch.float32, torch.bfloat16])
 def test_the_same_bits_on_any_number_of_threads(device, dtype):
-    problem = normal_problem(device, dtype, 11, 200, 2048)
+    problem = normal_problem(device, dtype, 13, 600, 2048)
     first, threads = problem.run(), torch.get_num_threads()
     try:
         for count in (1, 3):
