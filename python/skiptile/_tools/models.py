@@ -58,4 +58,6 @@ VIDEO_MODELS = (HUNYUAN_VIDEO, WAN, COGVIDEOX)
 
 MINICPM4 = TopkModel("MiniCPM4", 32, 2, 128, Config())
 NSA = TopkModel("NSA", 64, 4, 128, Config(topk=16, local_blocks=2, pooling="sum"))
+MINIMAX_M3 = TopkModel("MiniMax-M3", 64, 4, 128, Config.minimax_m3())
+QWEN4 = TopkModel("Qwen4", 16, 2, 256, Config.qwen4())
 TOPK_MODELS = (MINICPM4, NSA)

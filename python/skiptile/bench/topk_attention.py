@@ -19,7 +19,7 @@ _CPU_MODEL = TopkModel("16 blocks", 16, 1, 128, NSA.config)
 _MAX_TOPK = 512
 
 
-def _inputs(device: str, model: TopkModel, tokens: int) -> list[Tensor]:
+def random_qkv(device: str, model: TopkModel, tokens: int) -> list[Tensor]:
     dtype = data.attention_dtype(device)
     return [
         data.random(tokens, heads, model.head_dim, device=device, dtype=dtype)
@@ -27,7 +27,7 @@ def _inputs(device: str, model: TopkModel, tokens: int) -> list[Tensor]:
     ]
 
 
-def _shape_text(q: Tensor, k: Tensor) -> str:
+def shape_text(q: Tensor, k: Tensor) -> str:
     return f"{data.shape_text(*q.shape)}, {k.shape[-2]} kv"
 
 
@@ -42,7 +42,7 @@ def _attend_flops(q: Tensor, config: topk.Config) -> int:
 def _prefill(qkv: Sequence[Tensor], config: topk.Config) -> Workload:
     q, k, v = qkv
     return Workload(
-        shape=_shape_text(q, k),
+        shape=shape_text(q, k),
         output="allocated",
         run=lambda: topk.attention(q, k, v, config)[None],
         baselines=baselines.in_place_of_sparse(q[None], k[None], v[None], causal=True),
@@ -51,15 +51,15 @@ def _prefill(qkv: Sequence[Tensor], config: topk.Config) -> Workload:
 
 
 def attention(device: str, model: TopkModel, tokens: int) -> Workload:
-    return _prefill(_inputs(device, model, tokens), model.config)
+    return _prefill(random_qkv(device, model, tokens), model.config)
 
 
 def select(device: str, model: TopkModel, tokens: int) -> Workload:
-    q, k, _ = _inputs(device, model, tokens)
+    q, k, _ = random_qkv(device, model, tokens)
     config = model.config
     visible = ((torch.arange(1, tokens + 1) - config.kernel) // config.stride + 1).clamp(min=0)
     return Workload(
-        shape=_shape_text(q, k),
+        shape=shape_text(q, k),
         output="allocated",
         run=lambda: topk.select(q, k, config),
         baselines={},
@@ -68,10 +68,10 @@ def select(device: str, model: TopkModel, tokens: int) -> Workload:
 
 
 def attend(device: str, model: TopkModel, tokens: int) -> Workload:
-    q, k, v = _inputs(device, model, tokens)
+    q, k, v = random_qkv(device, model, tokens)
     blocks = topk.select(q, k, model.config)
     return Workload(
-        shape=_shape_text(q, k),
+        shape=shape_text(q, k),
         output="allocated",
         run=lambda: topk.attend(q, k, v, blocks, model.config),
         baselines={},

@@ -54,11 +54,13 @@ class _Layer:
             x.q[0], x.k[0], x.v_and_magnitude[0], self.blocks, config
         ).out
 
-    def judge(self, result: Any, rows: NDArray[np.int64]) -> Verdict:
+    def judge(
+        self, result: Any, rows: NDArray[np.int64], exact: NDArray[np.float64] | None = None
+    ) -> Verdict:
         """Where rounding may change the choice of blocks, any finite result passes."""
         group = self.exact.shape[1] // len(self.blocks)
         unsure = np.moveaxis(self.close_calls.repeat(group, axis=0)[:, rows], 0, -1)
-        expected, magnitude = np.split(self.exact[rows], 2, axis=-1)
+        expected, magnitude = np.split((self.exact if exact is None else exact)[rows], 2, axis=-1)
         expected[unsure] = np.nan_to_num(to_float64(result)[unsure])
         return self.operands.judge(result, np.concatenate([expected, magnitude], axis=-1))
 
@@ -88,11 +90,15 @@ def _compress_keys(layer: _Layer) -> Verdict:
     return first_failure(layer.judge_means(keys, expected), bit_exact(offsets, expected_offsets))
 
 
+def _same_blocks(result: Any, expected: NDArray[Any]) -> Verdict:
+    verdict = bit_exact(result, expected)
+    return replace(verdict, detail="same blocks") if verdict.passed else verdict
+
+
 def _select(layer: _Layer) -> Verdict:
     result = topk.select(layer.q, layer.k, layer.config)
     expected = np.where(layer.close_calls[..., None], to_float64(result), layer.blocks)
-    verdict = bit_exact(result, expected)
-    return replace(verdict, detail="same blocks") if verdict.passed else verdict
+    return _same_blocks(result, expected)
 
 
 def _attend(layer: _Layer) -> Verdict:
@@ -126,6 +132,28 @@ def _decode(layer: _Layer) -> Verdict:
     return layer.judge(topk.decode(q, cache, put(table), put(lengths), layer.config), rows)
 
 
+def _nsa(layer: _Layer) -> Verdict:
+    """The compressed keys serve as values too."""
+    x, put, window = layer.operands, layer.arrays.put, 2 * _BLOCK
+    compressed = put(layer.compressed)
+    gates = np.random.default_rng(0).integers(5, size=(*x.q.shape[1:3], 3)) / 4
+    own = layer.q, layer.k, layer.v, compressed, compressed, put(gates)
+    result = topk.nsa(*own, layer.config, window=window)
+    values = np.concatenate([layer.compressed, np.abs(layer.compressed)], axis=-1)
+    exact = x.q[0], x.k[0], x.v_and_magnitude[0], layer.compressed, values
+    branches = reference.nsa.branches(*exact, layer.config, window=window)
+    return layer.judge(result, np.arange(layer.tokens), (branches * gates[..., None]).sum(axis=2))
+
+
+def _select_indexed(layer: _Layer, preset: topk.Config) -> Verdict:
+    """The signs of q and k make an indexer whose scores are exact."""
+    config = replace(preset, block=min(preset.block, _BLOCK), topk=layer.config.topk)
+    x, runs = layer.operands, layer.tokens // config.stride
+    q, k = np.sign(x.q[0, :, :4]), np.sign(x.k[0, :runs, :1])
+    result = topk.select_indexed(layer.arrays.put(q), layer.arrays.put(k), config)
+    return _same_blocks(result, reference.indexed.select(q, k, config, layer.tokens))
+
+
 def checks(inputs: Inputs, arrays: Arrays) -> Iterator[Check]:
     layer = functools.cache(lambda: _Layer(within_limits(inputs), arrays))
     yield Check("topk.compress_keys", "windows of 16", lambda: _compress_keys(layer()))
@@ -135,3 +163,9 @@ def checks(inputs: Inputs, arrays: Arrays) -> Iterator[Check]:
     yield Check("topk.attention", "last chunk", lambda: _attention(layer(), share=7))
     yield Check("topk.update_compressed_", "shared pages", lambda: _update_compressed(layer()))
     yield Check("topk.decode", f"{_NEW_TOKENS} new tokens", lambda: _decode(layer()))
+    if arrays.device != "cpu":
+        return  # the others have no GPU kernel
+    yield Check("topk.nsa", "three branches", lambda: _nsa(layer()))
+    minimax, qwen = topk.Config.minimax_m3(), topk.Config.qwen4()
+    yield Check("topk.select_indexed", "by logits", lambda: _select_indexed(layer(), minimax))
+    yield Check("topk.select_indexed", "by ReLUs", lambda: _select_indexed(layer(), qwen))

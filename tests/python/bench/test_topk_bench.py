@@ -31,6 +31,15 @@ def test_baselines_compute_what_skiptile_does(device, name):
         assert_close(baseline(), workload.run())
 
 
+@pytest.mark.parametrize("model", [models.MINIMAX_M3, models.QWEN4], ids=lambda model: model.name)
+def test_an_indexer_with_room_for_every_key_computes_what_its_baselines_do(model):
+    torch.manual_seed(0)
+    workload = bench.topk_models.indexed("cpu", replace(model, heads=8), 130)
+    assert workload.baselines
+    for baseline in workload.baselines.values():
+        assert_close(baseline(), workload.run())
+
+
 @on_each_device
 def test_all_dense_forms_compute_what_decode_does(device):
     torch.manual_seed(0)

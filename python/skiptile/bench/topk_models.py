@@ -1,0 +1,67 @@
+"""Benchmark cases for the whole layers of the models that were trained sparse."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import topk
+from .._tools.models import MINICPM4, MINIMAX_M3, NSA, QWEN4, TopkModel
+from . import attention_baselines as baselines
+from . import data
+from .case import Case, Method, Workload
+from .topk_attention import attention, random_qkv, shape_text
+
+_CPU_TOKENS = 16384
+
+
+def _against_dense(qkv: list[Tensor], run: Callable[[], Tensor]) -> Workload:
+    q, k, v = qkv
+    return Workload(
+        shape=shape_text(q, k),
+        output="allocated",
+        run=lambda: run()[None],
+        baselines=baselines.in_place_of_sparse(q[None], k[None], v[None], causal=True),
+    )
+
+
+def nsa(device: str, model: TopkModel, tokens: int) -> Workload:
+    q, k, v = qkv = random_qkv(device, model, tokens)
+    k_compressed, v_compressed = (topk.compress_keys(x, model.config)[0] for x in (k, v))
+    gates = torch.rand_like(q[..., :3])
+    return _against_dense(
+        qkv, lambda: topk.nsa(q, k, v, k_compressed, v_compressed, gates, model.config)
+    )
+
+
+def indexed(device: str, model: TopkModel, tokens: int) -> Workload:
+    """Selection, then attention. The indexer's heads are as wide as the model's."""
+    q, k, v = qkv = random_qkv(device, model, tokens)
+    config = model.config
+    heads = model.kv_heads if config.indexer == "logit" else model.heads
+    index_q, index_k = (
+        data.random(*rows, model.head_dim, device=device, dtype=q.dtype)
+        for rows in ((tokens, heads), (tokens // config.stride, 1))
+    )
+    return _against_dense(
+        qkv, lambda: topk.attend(q, k, v, topk.select_indexed(index_q, index_k, config), config)
+    )
+
+
+def cases(device: str) -> Iterator[Case]:
+    if device != "cpu":
+        return  # they have no GPU kernels
+    own_rule = replace(MINICPM4, name="MiniCPM4's rule", config=topk.Config.minicpm4())
+    for operation, build, model in (
+        ("attention", attention, own_rule),
+        ("nsa", nsa, NSA),
+        ("select_indexed", indexed, MINIMAX_M3),
+        ("select_indexed", indexed, QWEN4),
+    ):
+        group = replace(model, heads=model.heads // model.kv_heads, kv_heads=1)
+        variant = f"{model.name} {_CPU_TOKENS // 1024}k, one kv head"
+        variant += ", with attend" * (build is indexed)
+        workload = partial(build, device, group, _CPU_TOKENS)
+        yield Case(f"topk.{operation}", variant, workload, Method.ALTERNATING)
