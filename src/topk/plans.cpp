@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kMultiprocessors = 132;  // an H100's
 constexpr int64_t kChunkBytes = int64_t{256} << 20;
+constexpr int64_t kWorkspaceBytes = int64_t{960} << 20;  // what long prompts try to stay within
 constexpr int kMaxSplits = 64;
 constexpr int kMaxResident = 4;
 
@@ -49,8 +50,13 @@ SelectPlan::SelectPlan(const Problem& problem, Device device) {
   item_floats = int64_t{kept_pairs} * pitch +
                 int64_t{tile_rows} * (pitch + (blocks > kSharedCandidates ? blocks : 0)) +
                 int64_t{splits} * columns();
+  const int64_t lists_and_keys =
+      problem.shape.kv_heads * (int64_t{4} * problem.rows * problem.rules.topk +
+                                int64_t{2} * pitch * problem.shape.head_dim);
+  const int64_t chunk_bytes =
+      std::clamp(kWorkspaceBytes - lists_and_keys, kChunkBytes / 2, kChunkBytes);
   chunk_items =
-      static_cast<int>(std::clamp<int64_t>(kChunkBytes / 4 / item_floats, 1, chunk_items));
+      static_cast<int>(std::clamp<int64_t>(chunk_bytes / 4 / item_floats, 1, chunk_items));
 }
 
 AttendPlan::AttendPlan(const Problem& problem, Device device) {

@@ -129,6 +129,13 @@ TEST(GpuPlans, KeepTheWorkspaceSmallAt128kTokens) {
   }
 }
 
+TEST(GpuPlans, KeepTheWorkspaceUnderAGibibyteAtAMillionTokens) {
+  constexpr int64_t kTokens = 1 << 20;
+  EXPECT_LT(topk::attention_workspace_bytes(gpu_shape({kTokens, 32, 128}),
+                                            gpu_shape({kTokens, 2, 128}), {}),
+            size_t{1} << 30);
+}
+
 void expect_plan_to_fit(const topk::Problem& problem, const topk::SelectPlan& plan) {
   using Plan = topk::SelectPlan;
   EXPECT_GE(1 << plan.group_shift, problem.group);
