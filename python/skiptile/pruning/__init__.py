@@ -16,6 +16,7 @@ from .blocks import Chain
 from .progress import Track
 
 _DEFAULT_WINDOW = 2048
+_REFIT_WINDOW = 256  # each is a step of the optimiser, and many small steps fit better
 _SAMPLES_WITHOUT_TEXT = 65_536
 
 
@@ -69,6 +70,7 @@ class Pruner:
         config = source.read_config(folder)
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.window = _choose_window(window, limit)
+        self._refit_window = window or min(_REFIT_WINDOW, self.window)
         self.tokens = text.tokenize(texts, self._tokenizer) if texts else {}
 
         self._model, self._fp8_weights = source.read_model(folder, config)
@@ -103,8 +105,10 @@ class Pruner:
         if count:
             start = samples.first_token(self._tokenizer)
             with passes.visiting(self._model, self._device):
-                texts.append(samples.draw(self._model, start, count, self.window, self._track))
-        return [window for tokens in texts for window in tokens.split(self.window)]
+                texts.append(
+                    samples.draw(self._model, start, count, self._refit_window, self._track)
+                )
+        return [window for tokens in texts for window in tokens.split(self._refit_window)]
 
     def _prune_by_blocks(self, recipe: Recipe) -> tuple[dict[str, torch.Tensor], Report]:
         for stored in self._fp8_weights.values():

@@ -21,10 +21,11 @@ class Call:
     keywords: dict[str, Any]
 
     def run(self, block: torch.nn.Module, hidden: torch.Tensor) -> torch.Tensor:
-        """On the device of `hidden`, and in its dtype."""
+        """On the device of `hidden`, and in at least its precision."""
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(hidden) if tensor.is_floating_point() else tensor.to(hidden.device)
+            is_narrow = tensor.is_floating_point() and tensor.itemsize < hidden.itemsize
+            return tensor.to(hidden.device, hidden.dtype if is_narrow else tensor.dtype)
 
         arguments, keywords = tree_map_only(torch.Tensor, moved, (self.arguments, self.keywords))
         # A copy, because a block may add to its input in place.
@@ -111,7 +112,11 @@ class Chain:
         for index, (name, hidden, _) in reversed(list(enumerate(seen))):
             if not _is_close(hidden, inputs[index]):
                 raise ValueError(f"the input of {name} is not the output of the block before")
-            if not _is_close(window.calls[index].run(self.blocks[name], hidden), inputs[index + 1]):
+            try:
+                alone = window.calls[index].run(self.blocks[name], hidden)
+            except LookupError:
+                alone = None
+            if alone is None or not _is_close(alone, inputs[index + 1]):
                 raise ValueError(f"{name} needs more than the output of the block before")
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ import torch
 
 from .blocks import Call
 
-_RATE = 0.004  # as a share of a tensor's typical element, which differs tenfold between models
+_RATE = 0.01  # as a share of a tensor's typical element, which differs tenfold between models
 _WARM_UP = 0.1  # of the steps; the rate then falls to zero in a straight line
 
 
@@ -36,7 +36,8 @@ def refit(
 ) -> None:
     """One step of Adam for each example. `masks` has each parameter to train, and where it may."""
     device = next(iter(masks)).device
-    peaks = [_RATE * _mean_square(tensor.detach().flatten()).sqrt().item() for tensor in masks]
+    rate = _RATE / epochs**0.5  # smaller steps, or more epochs would only learn the text by heart
+    peaks = [rate * _mean_square(tensor.detach().flatten()).sqrt().item() for tensor in masks]
     groups = [{"params": [tensor.requires_grad_()]} for tensor in masks]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
     order = [index for _ in range(epochs) for index in torch.randperm(len(examples)).tolist()]

@@ -8,8 +8,8 @@ import transformers
 from .._tools.errors import UsageError
 from .progress import Track
 
-_LENGTH = 256  # many short documents are more varied than a few long ones, and faster to write
-_BATCH = 64
+_BATCH_ROWS = 256  # which bounds the logits
+_BATCH_TOKENS = 16_384  # which bounds the cache of keys and values
 
 
 def first_token(tokenizer: Any) -> int:
@@ -24,15 +24,16 @@ def first_token(tokenizer: Any) -> int:
 
 
 @torch.no_grad()
-def draw(model: Any, start: int, count: int, window: int, track: Track) -> torch.Tensor:
-    """`count` tokens: documents from the model's own distribution, end to end."""
-    length = min(_LENGTH, window)
+def draw(model: Any, start: int, count: int, length: int, track: Track) -> torch.Tensor:
+    """`count` tokens: documents of `length` from the model's own distribution, end to end."""
     starts = torch.full((-(-count // length), 1), start, device=model.device)
     documents = []
     # The model's own settings would narrow the distribution, and stop at the end of a text.
     own_settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
     try:
-        for batch in track(starts.split(_BATCH), "Sampling"):
+        for batch in track(
+            starts.split(max(1, min(_BATCH_ROWS, _BATCH_TOKENS // length))), "Sampling"
+        ):
             documents.append(
                 model.generate(
                     batch,

@@ -150,6 +150,12 @@ def leave_aside(model):
     model.model.layers[1].mlp.register_forward_hook(lambda *_: aside.pop() if aside else None)
 
 
+def need_what_was_left_aside(model):
+    aside = []
+    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: aside.append(output))
+    model.model.layers[1].mlp.register_forward_hook(lambda *_: aside.pop())
+
+
 def stop_early(model):
     model.config.num_hidden_layers = 1
 
@@ -159,6 +165,7 @@ def stop_early(model):
     [
         (rescale_between, "the input of model.layers.1 is not the output of the block before"),
         (leave_aside, "model.layers.1 needs more than"),
+        (need_what_was_left_aside, "model.layers.1 needs more than"),
         (stop_early, "does not call each block once"),
     ],
 )
