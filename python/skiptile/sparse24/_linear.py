@@ -31,7 +31,7 @@ _unpack = define(
     "sparse24.unpack",
     "sparse24_unpack(Tensor packed, Tensor(a!) values, Tensor(b!) meta, SymInt N, SymInt K) -> ()",
 )
-linear_into = define(
+_linear = define(
     "sparse24.linear",
     "sparse24_linear(Tensor x, Tensor packed, Tensor? bias, Tensor? scale, Tensor? x_scale, "
     "Tensor(a!) out, SymInt N, SymInt K) -> ()",
@@ -204,5 +204,5 @@ def linear(
                 f"sparse24.linear: out has dtype {dtype_name(out.dtype)}, "
                 f"but out_dtype is {dtype_name(wanted)}"
             )
-    linear_into(x, packed.data, bias, packed.scale, x_scale, out, rows, columns)
+    _linear(x, packed.data, bias, packed.scale, x_scale, out, rows, columns)
     return out

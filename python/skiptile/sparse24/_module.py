@@ -109,12 +109,11 @@ class SparseLinear(torch.nn.Linear):
         buffers = self._buffers
         if (data := buffers["_packed"]) is None:
             raise ValueError(f"sparse24.SparseLinear: {kernel_problem(self.dtype, self.device)}")
-        columns = self.in_features
-        if self._shared is not None:
-            result = self._shared.result(self._index, data, x, columns)
-            if result is not None:
-                return result
-        return product(x, data, self._bias(), buffers["_scale"], self.out_features, columns)
+        shared = self._shared
+        if shared is not None and (result := shared.result(self._index, data, x)) is not None:
+            return result
+        scale = buffers["_scale"]
+        return product(x, data, self._bias(), scale, self.out_features, self.in_features)
 
     @property
     def weight(self) -> WeightDescription:  # type: ignore[override]

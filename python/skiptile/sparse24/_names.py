@@ -30,12 +30,12 @@ def matches_any(name: str, patterns: Iterable[str] | None) -> bool:
     return any(re.search(pattern, name) for pattern in patterns or ())
 
 
-def places(model: Any, stored: Collection[str], own: Collection[str]) -> dict[str, Place]:
-    """Where each stored name belongs among the model's `own`."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
+def places(
+    model: Any, stored: Iterable[str], own: Iterable[str], rules: list[Any]
+) -> dict[str, Place]:
+    """Where each stored name belongs among the model's `own`, with or without its prefix."""
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-    rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     converter_of = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -70,11 +70,12 @@ def _converted(model: Any, inputs: list[tuple[Place, Stored]]) -> dict[str, Stor
 
 def as_in_model(model: Any, tensors: dict[str, Stored], own: Collection[str]) -> dict[str, Stored]:
     """The tensors with the names and shapes of the model's `own`, less those that it ignores."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key
 
+    stored = sorted(tensors, key=dot_natural_key)  # the order in which experts are stacked
     inputs: dict[str, list[tuple[Place, Stored]]] = {}
-    # Experts are stacked in the order in which they come.
-    for name, place in places(model, sorted(tensors, key=dot_natural_key), own).items():
+    for name, place in places(model, stored, own, get_model_conversion_mapping(model)).items():
         if place.name in own or not matches_any(name, model._keys_to_ignore_on_load_unexpected):
             inputs.setdefault(place.name, []).append((place, tensors[name]))
     result: dict[str, Stored] = {}

@@ -3,6 +3,7 @@
 Importing this registers the quantization method "skiptile".
 """
 
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,25 @@ def _read_headers(files: list[Path], layers: list[str]) -> dict[str, Stored]:
         if weight.meta is None:
             raise weight.error(f"is dense, but {_CONFIG} lists its layer as 2:4")
     return tensors
+
+
+def _renamed(
+    model: Any, tensors: dict[str, Stored], own: Set[str]
+) -> tuple[list[Any], dict[str, Stored]]:
+    """The rules that the files need, and their tensors by the model's names.
+
+    transformers' rules are for a model's first format, and can disarrange its own. They help only
+    if another class wrote the files, as when a vision model's text decoder is loaded alone.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    every = get_model_conversion_mapping(model)
+    options = [
+        (rules, {to.name: tensors[name] for name, to in places(model, tensors, own, rules).items()})
+        for rules in ([], [rule for rule in every if isinstance(rule, WeightRenaming)])
+    ]
+    return max(options, key=lambda option: len(own & option[1].keys()))
 
 
 def _require_complete(model: Any, folder: Path, tensors: dict[str, Stored]) -> None:
@@ -111,9 +131,7 @@ class Sparse24Quantizer(HfQuantizer):
             raise ValueError("skiptile: a 2:4 model loads from its files, not from a state_dict")
         tensors = _read_headers(files, self.quantization_config.layers)
         state = model.state_dict()
-        self._has_own_names = tensors.keys() <= state.keys()
-        if not self._has_own_names:
-            tensors = {to.name: tensors[name] for name, to in places(model, tensors, state).items()}
+        self._renamings, tensors = _renamed(model, tensors, state.keys())
         _require_complete(model, files[0].parent, tensors)
 
         layers = obstacles("from_pretrained", model, ())
@@ -132,8 +150,7 @@ class Sparse24Quantizer(HfQuantizer):
             self._sparse[layer] = stored
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
-        # The rules undo a model's first format, so they could only disarrange its own.
-        return [] if self._has_own_names else weight_conversions
+        return self._renamings
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         while self._sparse:  # popped, so that each portable copy is freed once it is packed

@@ -32,6 +32,7 @@ class SharedInput:
         self._scale: Tensor | None = None
         self._parts: list[Tensor | None] = [None] * len(self._layers)
         self._rows: list[int] = []
+        self._columns = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty, and the layers that were copied with it enrol again."""
@@ -57,6 +58,7 @@ class SharedInput:
         if not all(fills_its_bands(layer._as_packed()) for layer in layers):
             return
         self._rows = [layer.out_features for layer in layers]
+        self._columns = layers[0].in_features
         self._data = torch.cat(parts)
         self._parts = [*self._data.split([len(part) for part in parts])]
         for layer, part in zip(layers, self._parts, strict=True):
@@ -66,24 +68,20 @@ class SharedInput:
             for layer, scale in zip(layers, self._scale.split(self._rows), strict=True):
                 layer._scale = scale
 
-    def result(self, index: int, data: Tensor, x: Tensor, columns: int) -> Tensor | None:
+    def result(self, index: int, data: Tensor, x: Tensor) -> Tensor | None:
         """The result of the layer at `index`, whose weight is `data`; None if it must multiply."""
-        if index == 0:
-            return self._multiply(x, columns) if data is self._parts[0] else None
-        if (waiting := self._waiting[index]) is None:
+        if data is not self._parts[index]:
             return None
-        self._waiting[index] = None
-        if waiting[1] == write_stamp(x) and waiting[0] is x and data is self._parts[index]:
-            return waiting[2]
-        return None
+        if index:
+            if (waiting := self._waiting[index]) is None:
+                return None
+            self._waiting[index] = None
+            return waiting[2] if waiting[1] == write_stamp(x) and waiting[0] is x else None
 
-    def _multiply(self, x: Tensor, columns: int) -> Tensor | None:
         # A model may need each result to be contiguous. For more than one token that takes copies,
         # which cost what the one product saves, unless a compiler folds them into the next step.
-        compiling = is_dynamo_compiling()
-        if not isinstance(x, Tensor) or not (compiling or x.numel() == columns):
-            return None
-        if (stamp := write_stamp(x)) is None:
+        compiling, rows, columns = is_dynamo_compiling(), self._rows, self._columns
+        if not (compiling or x.numel() == columns) or (stamp := write_stamp(x)) is None:
             return None
         biases = []
         for reference in self._layers:
@@ -91,16 +89,15 @@ class SharedInput:
                 return None
             if (bias := layer._bias()) is not None:
                 biases.append(bias)
-        rows, data = self._rows, self._data
-        if data is None or len(biases) not in (0, len(rows)):
+        if self._data is None or 0 < len(biases) < len(rows):
             return None
         # Biases are parameters, which anyone may change or replace, so no copy of them is kept.
         bias = torch.cat(biases) if biases else None
-        whole = product(x, data, bias, self._scale, sum(rows), columns)
+        whole = product(x, self._data, bias, self._scale, sum(rows), columns)
         if compiling:
             results: tuple[Tensor, ...] = tuple(part.contiguous() for part in whole.split(rows, -1))
         else:
             results = whole.unsafe_split_with_sizes(rows, -1)
-        for index in range(1, len(rows)):
-            self._waiting[index] = x, stamp, results[index]
+        for other in range(1, len(rows)):
+            self._waiting[other] = x, stamp, results[other]
         return results[0]

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._dispatch import constant_when_compiled
 
@@ -31,6 +32,6 @@ def _is_exporting() -> bool:
 
 def write_stamp(x: torch.Tensor) -> object:
     """A value that changes when `x` is written to, or None if PyTorch keeps no count for it."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return None if _is_exporting() else tuple(_marker(x).shape)
     return None if type(x) is not torch.Tensor or x.is_inference() else x._version

@@ -193,6 +193,23 @@ def test_autocast_may_bring_fp32_inputs(device):
         case.layer(x)
 
 
+def test_unusual_inputs_are_treated_as_linear_treats_them():
+    case, x = Case(dtype=torch.float32), integers(3, K)
+    negated = torch.complex(x, x).conj().imag
+    assert torch.equal(case.layer(negated), case.layer(-x))
+    with raises(ValueError, "sparse24.linear", "x"):
+        case.layer(x[0, 0])
+    with raises(ValueError, "sparse24.linear", 2**30):
+        case.layer(x[0].expand(2**45, K))
+    with torch.enable_grad():
+        with raises(ValueError, "sparse24.linear", "x", "gradient"):
+            case.layer(x.clone().requires_grad_())
+        with raises(ValueError, "sparse24.linear", "bias", "gradient"):
+            copy.deepcopy(case.layer).requires_grad_()(x)
+    nn.utils.parametrize.register_parametrization(case.layer, "bias", nn.ReLU())
+    assert torch.equal(case.layer(x), x @ case.weight.T + case.bias.relu())
+
+
 @pytest.mark.compile
 @on_each_device
 @pytest.mark.parametrize("fp8", [False, True])
