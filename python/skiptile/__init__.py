@@ -32,5 +32,11 @@ def _register_quantizer(quantizers: ModuleType) -> None:
         importlib.import_module(".sparse24._quantizer", __name__)
 
 
+def _extend_peft(lora_model: ModuleType) -> None:
+    if hasattr(lora_model, "dispatch_default"):  # which its first releases lack
+        importlib.import_module(".sparse24._lora", __name__).extend(lora_model)
+
+
 if _HAS_TORCH:
+    _after_import("peft.tuners.lora.model", _extend_peft)
     _after_import("transformers.quantizers", _register_quantizer)

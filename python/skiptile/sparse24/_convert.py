@@ -54,11 +54,7 @@ def obstacles(operation: str, model: torch.nn.Module, skip: Iterable[str]) -> di
     """For each dense layer, why it must stay so whatever its values; empty if it need not."""
     instance(operation, "model", model, torch.nn.Module)
     modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {
-        name: one
-        for name, one in modules.items()
-        if isinstance(one, torch.nn.Linear) and not isinstance(one, SparseLinear)
-    }
+    layers = {name: one for name, one in modules.items() if isinstance(one, torch.nn.Linear)}
     unwanted: set[str] = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         instance(operation, "each pattern of skip", pattern, str)

@@ -38,7 +38,7 @@ def _blank_meta(rows: int, columns: int, device: torch.device) -> torch.Tensor:
     return torch.full(shape, _LAST_TWO_COLUMNS, dtype=torch.int32, device=device)
 
 
-class SparseLinear(torch.nn.Linear):
+class SparseLinear(torch.nn.Module):
     """`torch.nn.Linear` for inference with a 2:4 weight, which starts as zero.
 
     The state dict holds `values` and `meta` in the portable format, `scale` for fp8, and `bias`.
@@ -50,10 +50,10 @@ class SparseLinear(torch.nn.Linear):
     _values: torch.Tensor | None
     _meta: torch.Tensor | None
     _scale: torch.Tensor | None
-    bias: torch.nn.Parameter | None  # type: ignore[assignment]
+    bias: torch.nn.Parameter | None
     _shared: SharedInput | None = None
     _index = 0  # among the layers of _shared
-    _is_hf_initialized = True  # or transformers would initialise it, as it does any nn.Linear
+    _is_adapted = False  # by PEFT
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class SparseLinear(torch.nn.Linear):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        torch.nn.Module.__init__(self)  # nn.Linear's would make a dense weight
+        super().__init__()
         self.in_features = integer("sparse24.SparseLinear", "in_features", in_features, 0)
         self.out_features = integer("sparse24.SparseLinear", "out_features", out_features, 0)
         if in_features % 4:
@@ -116,8 +116,10 @@ class SparseLinear(torch.nn.Linear):
         return product(x, data, self._bias(), scale, self.out_features, self.in_features)
 
     @property
-    def weight(self) -> WeightDescription:  # type: ignore[override]
-        """The dense weight's shape, dtype and device, without its elements."""
+    def weight(self) -> WeightDescription:
+        """For PEFT alone: programs tell dense layers from sparse ones by this attribute."""
+        if not self._is_adapted:
+            raise AttributeError("weight")
         # Callers cast inputs and adapters to this dtype, and an fp8 layer takes any float.
         dtype = torch.float32 if self.dtype == FP8 else self.dtype
         shape = torch.Size((self.out_features, self.in_features))

@@ -73,8 +73,12 @@ def test_a_lora_beside_an_fp8_layer_is_not_rounded_to_fp8():
         lambda weight: torch.nn.functional.linear(torch.ones(8), weight),
     ],
 )
-def test_the_weight_has_a_description_and_no_elements(use):
-    weight = sparse24.SparseLinear(8, 4, dtype=torch.float16).weight
+def test_only_an_adapted_layer_has_a_weight_and_that_has_no_elements(use):
+    layer = sparse24.SparseLinear(8, 4, dtype=torch.float16)
+    assert not isinstance(layer, torch.nn.Linear)
+    assert not hasattr(layer, "weight")
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), torch.nn.Sequential(layer))
+    weight = layer.weight
     assert (weight.shape, weight.dtype, weight.device.type) == ((4, 8), torch.float16, "cpu")
     with pytest.raises(AttributeError, match=r"SparseLinear.*dense weight.*skip"):
         use(weight)
