@@ -61,6 +61,8 @@ def _prune(options: argparse.Namespace) -> int:
         window=options.window,
         skip=options.skip,
         requested_device=options.device,
+        samples=options.samples,
+        epochs=options.epochs,
     )
 
 
@@ -142,18 +144,34 @@ def _parser() -> argparse.ArgumentParser:
         "prune", parents=[on_device], help="write a language model's weights as a 2:4 checkpoint"
     )
     command.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
-    command.add_argument("output", type=Path, metavar="OUT", help="the safetensors file to write")
+    command.add_argument(
+        "output",
+        metavar="OUT",
+        help="a safetensors file, or a model's folder: an empty one, or a name that ends in /",
+    )
     command.add_argument(
         "--method",
-        choices=("magnitude", "wanda", "none"),
-        help="none is for weights that are already 2:4; "
+        choices=("sparsegpt", "magnitude", "wanda", "none"),
+        help="sparsegpt keeps the most quality; none is for weights that are already 2:4; "
         "default: wanda with --calibration, and magnitude without",
     )
     command.add_argument(
         "--calibration",
         type=Path,
         metavar="TEXT_FILE",
-        help="the text on which wanda measures each layer's inputs",
+        help="the text on which wanda or sparsegpt measures each layer's inputs",
+    )
+    command.add_argument(
+        "--samples",
+        type=int,
+        metavar="TOKENS",
+        help="for sparsegpt: how much more calibration text the model writes itself",
+    )
+    command.add_argument(
+        "--epochs",
+        type=int,
+        metavar="N",
+        help="for sparsegpt: the passes of each block's refit; 0 leaves it out",
     )
     command.add_argument(
         "--eval",
@@ -175,6 +193,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="keep dense the layers whose name matches a pattern, such as '*.down_proj'",
     )
+    # Abbreviations that --epochs and --samples would make ambiguous.
+    command.add_argument("--e", dest="eval", type=Path, help=argparse.SUPPRESS)
+    command.add_argument("--s", dest="skip", nargs="+", action="extend", help=argparse.SUPPRESS)
     command.set_defaults(run=_prune)
     return parser
 

@@ -73,3 +73,8 @@ def test_flags(record):
 def test_the_values_of_flags(line):
     *_, flag, value = words = line.split()
     assert str(getattr(cli._parser().parse_args(words), flag.removeprefix("--"))) == value
+
+
+def test_abbreviated_flags():
+    options = cli._parser().parse_args(["prune", "in", "out", "--e", "text", "--s", "a", "b"])
+    assert (options.eval, options.skip) == (Path("text"), ["a", "b"])
