@@ -6,6 +6,8 @@ import tokenizers
 import transformers
 from checkpoint_helpers import WORDS, save
 
+from skiptile import cli
+
 TOKENS = [(index * index // 3) % len(WORDS) for index in range(150)]
 OUT = Path("out.safetensors")
 UP = "model.layers.1.mlp.up_proj"
@@ -27,4 +29,21 @@ def write_model(model, state=None, shards=1, **special_tokens):
 
 
 def files():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    """A folder is there too, as None."""
+    return {path: path.read_bytes() if path.is_file() else None for path in Path().rglob("*")}
+
+
+def prune(*options, model="model", out=OUT, device="cpu"):
+    return cli.main(["prune", model, str(out), "--device", device, *options])
+
+
+def assert_refused(capsys, options, *mentions, **arguments):
+    before = files()
+    assert prune(*options, **arguments) == 2
+    captured = capsys.readouterr()
+    assert captured.out == ""
+    line = captured.err.splitlines()[-1]
+    assert line.startswith("skiptile prune: ")
+    for mention in mentions:
+        assert mention in line
+    assert files() == before

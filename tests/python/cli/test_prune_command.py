@@ -28,7 +28,7 @@ from checkpoint_helpers import (
 )
 from helpers import on_each_device
 from huggingface_hub.errors import EntryNotFoundError
-from prune_helpers import OUT, TOKENS, UP, files, write_model, write_text
+from prune_helpers import OUT, TOKENS, UP, assert_refused, files, prune, write_model, write_text
 
 from skiptile import cli, sparse24
 from skiptile.cli.text_file import read_text
@@ -39,22 +39,6 @@ from skiptile.pruning import output
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_text()
-
-
-def prune(*options, model="model", out=OUT, device="cpu"):
-    return cli.main(["prune", model, str(out), "--device", device, *options])
-
-
-def assert_refused(capsys, options, *mentions, **arguments):
-    before = files()
-    assert prune(*options, **arguments) == 2
-    captured = capsys.readouterr()
-    assert captured.out == ""
-    line = captured.err.splitlines()[-1]
-    assert line.startswith("skiptile prune: ")
-    for mention in mentions:
-        assert mention in line
-    assert files() == before
 
 
 def assert_written(model):

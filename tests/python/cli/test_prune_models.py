@@ -23,37 +23,20 @@ from checkpoint_helpers import (
     tiny_llama,
 )
 from helpers import on_each_device
-from prune_helpers import OUT, UP, files, write_model, write_text
+from prune_helpers import OUT, UP, assert_refused, files, prune, write_model, write_text
 
 from skiptile import sparse24
-from skiptile.cli import prune as command
-from skiptile.cli.errors import UsageError
 from skiptile.pruning import atomic
 
-TEXT = Path("text.txt")
+SPARSEGPT = ["--method", "sparsegpt"]
+CALIBRATED = ["--calibration", "text.txt"]
+BRIEFLY = [*SPARSEGPT, *CALIBRATED, "--samples", "0", "--epochs", "1"]
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_text()
-
-
-def prune(out=OUT, method="sparsegpt", device="cpu", **options):
-    unset = {"calibration_file": None, "eval_file": None, "window": None, "skip": []}
-    status = command.run("model", out, method=method, requested_device=device, **unset | options)
-    assert status == 0
-
-
-def entries():
-    return files(), set(Path().rglob("*"))
-
-
-def assert_refused(message, *arguments, **options):
-    before = entries()
-    with pytest.raises(UsageError, match=re.escape(message)):
-        prune(*arguments, **options)
-    assert entries() == before
 
 
 def loaded(path, **changes):
@@ -65,9 +48,9 @@ def loaded(path, **changes):
 @on_each_device
 def test_sparsegpt_keeps_more_than_wanda(device, capsys):
     dense = logits(write_model(tiny_llama(dtype=torch.bfloat16), eos_token=WORDS[1]))
-    prune("wanda.safetensors", "wanda", calibration_file=TEXT)
+    assert prune(*CALIBRATED, out="wanda.safetensors") == 0
     assert "warning: --method wanda badly hurts" in capsys.readouterr().err
-    prune(calibration_file=TEXT, eval_file=TEXT, device=device)
+    assert prune(*SPARSEGPT, *CALIBRATED, "--eval", "text.txt", device=device) == 0
     captured = capsys.readouterr()
     assert "warning" not in captured.err
     assert "Sampling: 1/1" in captured.err
@@ -81,8 +64,9 @@ def test_sparsegpt_keeps_more_than_wanda(device, capsys):
 
 def test_sparsegpt_needs_no_text_repeats_itself_and_leaves_skipped_layers():
     model = write_model(tiny_llama(), eos_token=WORDS[1])
+    options = ["--samples", "70", "--epochs", "1", "--skip", UP, "*.0.*"]
     for out in (OUT, "again.safetensors"):
-        prune(out, samples=70, epochs=1, skip=[UP, "*.0.*"])
+        assert prune(*SPARSEGPT, *options, out=out) == 0
     assert OUT.read_bytes() == Path("again.safetensors").read_bytes()
     written = safetensors.torch.load_file(OUT)
     assert sum(name.endswith(".meta") for name in written) == 6
@@ -94,34 +78,34 @@ def test_sparsegpt_needs_no_text_repeats_itself_and_leaves_skipped_layers():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"samples": 0}, "needs --calibration"),
-        ({"samples": -1}, "--samples is -1"),
-        ({"samples": 10**12}, "from 0 to"),
-        ({"epochs": -1}, "--epochs is -1"),
-        ({"method": "magnitude", "epochs": 1}, "--epochs is for --method sparsegpt"),
-        ({"skip": ["*"]}, "nothing to write"),
-        ({}, "no token that begins or ends a text"),
+        ([*SPARSEGPT, "--samples", "0"], "needs --calibration"),
+        ([*SPARSEGPT, "--samples", "-1"], "--samples is -1"),
+        ([*SPARSEGPT, "--samples", str(10**12)], "from 0 to"),
+        ([*SPARSEGPT, "--epochs", "-1"], "--epochs is -1"),
+        (["--epochs", "1"], "--epochs is for --method sparsegpt"),
+        ([*SPARSEGPT, "--skip", "*"], "nothing to write"),
+        (SPARSEGPT, "no token that begins or ends a text"),
     ],
 )
-def test_bad_options_are_refused(options, message):
+def test_bad_options_are_refused(capsys, options, message):
     write_model(tiny_llama())
-    assert_refused(message, **options)
+    assert_refused(capsys, options, message)
 
 
-def test_sparsegpt_refuses_weights_that_it_cannot_work_with():
+def test_sparsegpt_refuses_weights_that_it_cannot_work_with(capsys):
     model = tiny_llama()
     write_model(model, in_fp8(model.state_dict(), [UP]))
-    assert_refused(f"'{UP}.weight' is fp8")
+    assert_refused(capsys, SPARSEGPT, f"'{UP}.weight' is fp8")
     model.get_submodule(UP).weight.data[0, 0] = torch.inf
     write_model(model)
-    assert_refused("not finite", calibration_file=TEXT, samples=0, epochs=0)
+    assert_refused(capsys, BRIEFLY, "not finite")
 
 
 def test_a_folder_generates_without_its_source():
     source = tiny_llama(tie_word_embeddings=True)
     write_model(source, {name: one.detach() for name, one in source.named_parameters()})
     transformers.GenerationConfig(max_new_tokens=5).save_pretrained("model")
-    prune("sparse/", calibration_file=TEXT, samples=0, epochs=1, skip=[UP])
+    assert prune(*BRIEFLY, "--skip", UP, out="sparse/") == 0
     shutil.rmtree("model")
 
     model = transformers.AutoModelForCausalLM.from_pretrained("sparse")
@@ -148,7 +132,7 @@ def test_an_empty_folder_is_filled_where_it_is(capsys):
     model = write_model(tiny_llama(dtype=torch.bfloat16))
     Path("sparse").mkdir()
     inode = Path("sparse").stat().st_ino
-    prune("sparse", "magnitude", eval_file=TEXT)
+    assert prune("--eval", "text.txt", out="sparse") == 0
     assert "warning: --method magnitude wrecks" in capsys.readouterr().err
     assert Path("sparse").stat().st_ino == inode
     assert json.loads(Path("sparse/config.json").read_text())["dtype"] == "bfloat16"
@@ -161,22 +145,22 @@ def test_an_empty_folder_is_filled_where_it_is(capsys):
 
 def test_a_new_name_without_a_slash_is_one_file(capsys):
     write_model(pruned_(tiny_llama()))
-    prune("sparse", "none")
+    assert prune("--method", "none", out="sparse") == 0
     assert Path("sparse").is_file()
     (warning,) = re.findall("warning: .*", capsys.readouterr().err)
     assert "name it sparse/" in warning
 
 
-def test_a_folder_never_replaces_anything():
+def test_a_folder_never_replaces_anything(capsys):
     write_model(tiny_llama())
     Path("locked").mkdir(0o555)
-    assert_refused("not empty", "model/")
-    assert_refused("not empty", ".")
-    assert_refused("cannot write locked", "locked")
-    assert_refused("name an empty folder", "text.txt/")
-    assert_refused("name an empty folder", "absent/sparse/")
+    assert_refused(capsys, [], "not empty", out="model/")
+    assert_refused(capsys, [], "not empty", out=".")
+    assert_refused(capsys, [], "cannot write locked", out="locked")
+    assert_refused(capsys, [], "name an empty folder", out="text.txt/")
+    assert_refused(capsys, [], "name an empty folder", out="absent/sparse/")
     Path("model/tokenizer.json").write_text("{")
-    assert_refused("tokenizer", "sparse/", "magnitude")
+    assert_refused(capsys, [], "tokenizer", out="sparse/")
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -190,12 +174,12 @@ def test_a_file_that_arrives_meanwhile_is_kept(exists):
         Path("sparse").mkdir()
     with pytest.raises(OSError):
         atomic.write_folder(Path("sparse"), {"first": [b"ours"], "second": chunks()})
-    assert set(Path().rglob("*")) == {TEXT, Path("sparse"), Path("sparse/second")}
+    assert set(Path().rglob("*")) == {Path("text.txt"), Path("sparse"), Path("sparse/second")}
     assert Path("sparse/second").read_text() == "precious"
 
 
 @pytest.mark.parametrize("has_unnamed_files", [True, False])
-def test_a_full_disk_leaves_no_folder(monkeypatch, has_unnamed_files):
+def test_a_full_disk_leaves_no_folder(monkeypatch, capsys, has_unnamed_files):
     def fail(source, destination):
         raise OSError(errno.ENOSPC, "No space")
 
@@ -203,7 +187,7 @@ def test_a_full_disk_leaves_no_folder(monkeypatch, has_unnamed_files):
     if not has_unnamed_files:
         monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # how a kernel without them reads it
     monkeypatch.setattr(os, "replace", fail)
-    assert_refused("cannot write sparse: No space", "sparse/", "magnitude")
+    assert_refused(capsys, [], "cannot write sparse: No space", out="sparse/")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -216,11 +200,11 @@ def test_a_killed_write_leaves_no_folder():
         os.close(os.open(".", os.O_TMPFILE | os.O_WRONLY))
     except OSError:
         pytest.skip("this file system has no unnamed files")
-    before = entries()
+    before = files()
     if not (child := os.fork()):  # a new interpreter would spend seconds on imports
         try:
             atomic.write_folder(Path("sparse"), {"first": [b"whole"], "second": chunks()})
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert entries() == before
+    assert files() == before
