@@ -17,7 +17,8 @@ JOBS ?= $(shell nproc)
 LOWEST_TESTS = test_arrays or test_bad or test_pytorch or test_process or test_released \
   or test_transformers or test_diffusers or test_compat or test_checkpoint or test_sparse_linear \
   or test_cli or test_prune_command or test_bench_plot or test_docs or test_flash or test_sdpa
-OTHER_ISAS = cpu-baseline or cpu-avx512
+# Other instruction sets, and the compiling of whole video models, which takes minutes.
+NOT_LOWEST = cpu-baseline or cpu-avx512 or (test_diffusers and compile)
 
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8
 CUDA_HEADERS = $(dir $(realpath $(shell command -v nvcc)))../include
@@ -55,7 +56,7 @@ test-lowest: $(VENV)/.has-base
 	$(MAKE) VENV=$(VENV)-lowest $(VENV)-lowest/.has-lowest
 	$(VENV)-lowest/bin/python -m pip install --force-reinstall --no-deps $(BUILD)-lowest/*.whl
 	$(VENV)-lowest/bin/python -m pip check
-	$(subst $(BIN),$(VENV)-lowest/bin,$(PYTEST)) -k '($(LOWEST_TESTS)) and not ($(OTHER_ISAS))' $(ARGS)
+	$(subst $(BIN),$(VENV)-lowest/bin,$(PYTEST)) -k '($(LOWEST_TESTS)) and not ($(NOT_LOWEST))' $(ARGS)
 
 wheel: $(VENV)/.has-base
 	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
@@ -92,10 +93,12 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --quiet 'pip>=23.1'
 
-# A group is "base", "all", "lowest" or an extra of pyproject.toml.
+# A group is "base", "all", "lowest" or an extra of pyproject.toml. Most of its modules are never
+# imported, so Python compiles the others on first use, and must be free to keep them.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/python -c "$$PRINT_GROUP" $* > $@.txt
-	$(PIP) --requirement $@.txt
+	$(PIP) --no-compile --requirement $@.txt
 	$(if $(filter base,$*),$(PIP) --quiet pip $$($(BIN)/python -c "$$PRINT_MISSING_TOOLS"))
 	mv $@.txt $@
 
