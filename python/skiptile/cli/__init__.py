@@ -183,7 +183,8 @@ def _parser() -> argparse.ArgumentParser:
         "--window",
         type=int,
         metavar="TOKENS",
-        help="how much of a text the model reads at once; default: 2048, or the model's limit",
+        help="how much of a text the model reads at once; default: 2048, or the model's limit; "
+        "sparsegpt calibrates on 256",
     )
     command.add_argument(
         "--skip",
