@@ -5,10 +5,9 @@ makes its queries and keys and caches them. Under any other attention the wrappe
 """
 
 import functools
-import importlib
-import importlib.util
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from ... import topk
+from ..._after_import import after_import
 from ._arguments import not_understood
 
 ARGUMENT = "skiptile_index"  # a layer hands its keywords to its indexer, and then to its attention
@@ -61,13 +61,16 @@ _CLASSES = {
 def intercept_for(*implementations: str) -> None:
     if not hasattr(transformers.Cache, "update_compressed_states"):
         return  # in older releases each indexer has a cache and a mask of its own kind
-    for name, (layer_name, indexer_name, family) in _CLASSES.items():
-        if importlib.util.find_spec(f"transformers.models.{name}") is None:
-            continue
-        module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-        layer, indexer = getattr(module, layer_name), getattr(module, indexer_name)
-        layer.forward = _with_index(layer.forward, family, implementations)
-        indexer.forward = _until_scores(indexer.forward, family)
+    for name in _CLASSES:
+        wrap = functools.partial(_wrap_classes, name, implementations)
+        after_import(f"transformers.models.{name}.modeling_{name}", wrap)
+
+
+def _wrap_classes(name: str, implementations: Collection[str], module: ModuleType) -> None:
+    layer_name, indexer_name, family = _CLASSES[name]
+    layer, indexer = getattr(module, layer_name), getattr(module, indexer_name)
+    layer.forward = _with_index(layer.forward, family, implementations)
+    indexer.forward = _until_scores(indexer.forward, family)
 
 
 def _with_index(
