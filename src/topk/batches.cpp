@@ -1,7 +1,5 @@
 #include "topk/batches.h"
 
-#include "topk/config.h"
-
 namespace skiptile::topk {
 
 Paging check_paging(const Checker& check, Argument k, Argument v, const Pages& pages,
@@ -18,7 +16,6 @@ Paging check_paging(const Checker& check, Argument k, Argument v, const Pages& p
 
 Paging check_paging(const Checker& check, const PagedCache& cache, const Pages& pages,
                     const Config& config, int64_t shortest) {
-  check_config(check, config);
   const Argument k("cache.k", cache.k);
   const Paging paging = check_paging(check, k, {"cache.v", cache.v}, pages, shortest);
   check_compressed_pages(check, {"cache.compressed", cache.compressed}, k, config);

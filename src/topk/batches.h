@@ -15,7 +15,7 @@ inline PackedBatch packed(const Sequences& sequences) {
           sequences.max_seqlen_k};
 }
 
-// Each checks the cache, the table and the lengths, but not their values.
+// Each checks the cache, the table and the lengths, but not their values or the config.
 Paging check_paging(const Checker& check, Argument k, Argument v, const Pages& pages,
                     int64_t shortest);
 Paging check_paging(const Checker& check, const PagedCache& cache, const Pages& pages,

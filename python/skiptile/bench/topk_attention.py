@@ -1,6 +1,6 @@
 """Benchmark cases for top-k block attention: prefill, its steps, and paged decode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -27,7 +27,7 @@ def random_qkv(device: str, model: TopkModel, tokens: int) -> list[Tensor]:
     ]
 
 
-def shape_text(q: Tensor, k: Tensor) -> str:
+def _shape_text(q: Tensor, k: Tensor) -> str:
     return f"{data.shape_text(*q.shape)}, {k.shape[-2]} kv"
 
 
@@ -39,15 +39,20 @@ def _attend_flops(q: Tensor, config: topk.Config) -> int:
     return 4 * int(pairs.sum()) * q[0].numel()
 
 
-def _prefill(qkv: Sequence[Tensor], config: topk.Config) -> Workload:
+def against_dense(qkv: Sequence[Tensor], run: Callable[[], Tensor], flops: int = 0) -> Workload:
     q, k, v = qkv
     return Workload(
-        shape=shape_text(q, k),
+        shape=_shape_text(q, k),
         output="allocated",
-        run=lambda: topk.attention(q, k, v, config)[None],
+        run=lambda: run()[None],
         baselines=baselines.in_place_of_sparse(q[None], k[None], v[None], causal=True),
-        flops=_attend_flops(q, config),
+        flops=flops,
     )
+
+
+def _prefill(qkv: Sequence[Tensor], config: topk.Config) -> Workload:
+    q, k, v = qkv
+    return against_dense(qkv, lambda: topk.attention(q, k, v, config), _attend_flops(q, config))
 
 
 def attention(device: str, model: TopkModel, tokens: int) -> Workload:
@@ -59,7 +64,7 @@ def select(device: str, model: TopkModel, tokens: int) -> Workload:
     config = model.config
     visible = ((torch.arange(1, tokens + 1) - config.kernel) // config.stride + 1).clamp(min=0)
     return Workload(
-        shape=shape_text(q, k),
+        shape=_shape_text(q, k),
         output="allocated",
         run=lambda: topk.select(q, k, config),
         baselines={},
@@ -71,7 +76,7 @@ def attend(device: str, model: TopkModel, tokens: int) -> Workload:
     q, k, v = random_qkv(device, model, tokens)
     blocks = topk.select(q, k, model.config)
     return Workload(
-        shape=shape_text(q, k),
+        shape=_shape_text(q, k),
         output="allocated",
         run=lambda: topk.attend(q, k, v, blocks, model.config),
         baselines={},

@@ -1,37 +1,25 @@
 """Benchmark cases for the whole layers of the models that were trained sparse."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from .. import topk
 from .._tools.models import MINICPM4, MINIMAX_M3, NSA, QWEN4, TopkModel
-from . import attention_baselines as baselines
 from . import data
 from .case import Case, Method, Workload
-from .topk_attention import attention, random_qkv, shape_text
+from .topk_attention import against_dense, attention, random_qkv
 
 _CPU_TOKENS = 16384
-
-
-def _against_dense(qkv: list[Tensor], run: Callable[[], Tensor]) -> Workload:
-    q, k, v = qkv
-    return Workload(
-        shape=shape_text(q, k),
-        output="allocated",
-        run=lambda: run()[None],
-        baselines=baselines.in_place_of_sparse(q[None], k[None], v[None], causal=True),
-    )
 
 
 def nsa(device: str, model: TopkModel, tokens: int) -> Workload:
     q, k, v = qkv = random_qkv(device, model, tokens)
     k_compressed, v_compressed = (topk.compress_keys(x, model.config)[0] for x in (k, v))
     gates = torch.rand_like(q[..., :3])
-    return _against_dense(
+    return against_dense(
         qkv, lambda: topk.nsa(q, k, v, k_compressed, v_compressed, gates, model.config)
     )
 
@@ -45,7 +33,7 @@ def indexed(device: str, model: TopkModel, tokens: int) -> Workload:
         data.random(*rows, model.head_dim, device=device, dtype=q.dtype)
         for rows in ((tokens, heads), (tokens // config.stride, 1))
     )
-    return _against_dense(
+    return against_dense(
         qkv, lambda: topk.attend(q, k, v, topk.select_indexed(index_q, index_k, config), config)
     )
 

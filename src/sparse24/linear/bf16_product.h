@@ -4,6 +4,7 @@
 
 #include "cpu/bf16_products.h"
 #include "cpu/convert.h"
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 #include "sparse24/linear/linear.h"
 
@@ -134,6 +135,12 @@ class Bf16Product {
     cpu::SumColumn sums[kStripsAtOnce][Bf16Block::kMostTokens];
     cpu::SumColumn span_sums[Bf16Block::kMostTokens];
     cpu::PairColumn dense[kSpanChunks * cpu::kPanelPairs];
+    constexpr int kChunkLines = cpu::kPanelVectors * ceil_div(kLayout.bytes(), cpu::kCacheLine);
+    cpu::PrefetchQueue<(kSpanChunks + 1) * kChunkLines> ahead;
+    // A chunk for each panel, so that even few tokens fetch the whole of the next span.
+    const auto fetch_next = [&] {
+      for (int line = 0; line < kChunkLines; line += 4) ahead.fetch_some();
+    };
     const int all_chunks = params_.weight.chunks;
     for (int first = 0; first < all_chunks; first += kSpanChunks) {
       const Span span{*this, first, lesser(kSpanChunks, all_chunks - first)};
@@ -148,16 +155,10 @@ class Bf16Product {
         const int next_strip = is_last ? first_strip : strip + 1;
         const int next_first = is_last ? first + span.chunks : first;
         const int next_chunks = lesser(kSpanChunks, all_chunks - next_first);
-        int fetched = 0;
-        const auto fetch_next = [&] {
-          if (fetched == next_chunks) return;
-          for (int part = 0; part < cpu::kPanelVectors; ++part) {
-            const std::byte* chunk = chunk_of(next_strip, part, next_first + fetched);
-            for (int line = 0; line < kLayout.bytes(); line += 64)
-              __builtin_prefetch(chunk + line, 0, 2);
-          }
-          ++fetched;
-        };
+        ahead.clear();
+        for (int part = 0; part < cpu::kPanelVectors; ++part) {
+          ahead.add(chunk_of(next_strip, part, next_first), int64_t{next_chunks} * kLayout.bytes());
+        }
         // A span has sums of its own, because one long chain would lose too many digits.
         cpu::SumColumn* own = first == 0 ? sums[at] : span_sums;
         Unit::template multiply<cpu::Sums::kReplace>(span, dense, own, fetch_next);

@@ -40,6 +40,7 @@ void compress_keys(const Context& context, const Tensor& k, const Config& config
 void update_compressed(const Context& context, const PagedCache& cache, const Tensor& page_table,
                        const Tensor& starts, const Tensor& lengths, const Config& config) {
   const Checker check("topk.update_compressed_", context);
+  check_config(check, config);
   const Paging paging = check_paging(check, cache, {page_table, lengths}, config, 1);
   check.in_range("kv_heads times head_dim", cache.k.size(2) * cache.k.size(3), 0);
   check.shaped({"starts", starts}, {paging.batch});
