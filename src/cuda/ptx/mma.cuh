@@ -38,6 +38,12 @@ __device__ __forceinline__ void store_matrices(uint32_t address, uint4 parts) {
                : "memory");
 }
 
+// Of one 8 x 8 matrix that a warp holds.
+__device__ __forceinline__ uint32_t transposed(uint32_t part) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(part));
+  return part;
+}
+
 // d[0..4) += a[0..4) * b[0..2): 16 x 16 times 16 x 8.
 template <DType kType>
 __device__ __forceinline__ void mma(float* d, const uint32_t* a, const uint32_t* b) {
@@ -92,6 +98,17 @@ __device__ __forceinline__ void sparse_mma(float* d, const uint32_t* a, const ui
     SKIPTILE_MMA("f16");
   }
 #undef SKIPTILE_MMA
+}
+
+// The same for int8, over 64 columns. Every lane gives nibbles, and the sums wrap.
+template <DType kType>
+requires(kType == DType::kInt8) __device__ __forceinline__
+    void sparse_mma(uint32_t* d, const uint32_t* a, const uint32_t* b, uint32_t nibbles) {
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),
+        "r"(nibbles));
 }
 
 }  // namespace skiptile::ptx

@@ -1,5 +1,5 @@
-// A plain tiled product on CUDA cores. A warp owns 8 rows of A, and each kept element scales the
-// row of b's transposed panel that its column names.
+// fp32 on CUDA cores, whose products are exact. A warp owns 8 rows of A, and each kept element
+// scales the row of b's transposed panel that its column names.
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 #include "sparse24/product/product.h"
@@ -16,35 +16,31 @@ constexpr int kPanelColumns = 32;
 constexpr int kPanelGroups = kPanelColumns / 4;
 constexpr int kZeroRow = kPanelColumns;  // where absent and bad groups point
 
-template <class Sum>
 struct alignas(16) KeptPair {
-  Sum low;
-  Sum high;
+  float low;
+  float high;
   int low_row;
   int high_row;
 };
 
-template <class Sum>
-__device__ KeptPair<Sum> read_group(const ProductParams& params, int batch, int row, int group) {
-  const KeptPair<Sum> nothing{0, 0, kZeroRow, kZeroRow};
+__device__ KeptPair read_group(const ProductParams& params, int batch, int row, int group) {
+  const KeptPair nothing{0, 0, kZeroRow, kZeroRow};
   if (row >= params.extent.rows || group >= params.extent.groups()) return nothing;
   const uint32_t nibble = params.meta.nibble(batch, row, group);
   const Matrix& values = params.values;
   const int first = group % kPanelGroups * 4;
-  const KeptPair<Sum> pair{params.read<Sum>(values, values.offset(batch, row, 2 * group)),
-                           params.read<Sum>(values, values.offset(batch, row, 2 * group + 1)),
-                           first + static_cast<int>(nibble & 3),
-                           first + static_cast<int>(nibble >> 2)};
+  const KeptPair pair{params.read<float>(values, values.offset(batch, row, 2 * group)),
+                      params.read<float>(values, values.offset(batch, row, 2 * group + 1)),
+                      first + static_cast<int>(nibble & 3), first + static_cast<int>(nibble >> 2)};
   return params.meta.accept(nibble, batch, row, group) ? pair : nothing;
 }
 
-template <class Sum>
 __global__ void __launch_bounds__(kThreads, 2)
     multiply_tiles(const __grid_constant__ ProductParams params, const Divisor across,
                    const Divisor down) {
-  using Four = gpu::Packet<Sum, 4>;
+  using Four = gpu::Packet<float, 4>;
   __shared__ Four panel[kPanelColumns + 1][gpu::kWarpSize + 1];
-  __shared__ KeptPair<Sum> kept[kTileRows][kPanelGroups];
+  __shared__ KeptPair kept[kTileRows][kPanelGroups];
   const auto [rest, tile_column] = across.divide(blockIdx.x);
   const auto [batch, tile_row] = down.divide(rest);
   const int lane = threadIdx.x % gpu::kWarpSize;
@@ -62,14 +58,14 @@ __global__ void __launch_bounds__(kThreads, 2)
         const int b_row = first_b_row + 4 * slot + at;
         const bool inside = b_row < params.b_rows && column + lane < params.extent.columns;
         four[at] =
-            inside ? params.read<Sum>(params.b, params.b.offset(batch, b_row, column + lane)) : 0;
+            inside ? params.read<float>(params.b, params.b.offset(batch, b_row, column + lane)) : 0;
       }
       panel[lane][slot] = four;
     }
     for (int at = threadIdx.x; at < kTileRows * kPanelGroups; at += kThreads) {
       const int row = at / kPanelGroups;
       const int group = at % kPanelGroups;
-      kept[row][group] = read_group<Sum>(params, batch, first_row + row, column / 4 + group);
+      kept[row][group] = read_group(params, batch, first_row + row, column / 4 + group);
     }
     __syncthreads();
 #pragma unroll
@@ -77,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       Four partial{};  // summing a panel apart keeps the rounding error down
 #pragma unroll 2
       for (int group = 0; group < kPanelGroups; ++group) {
-        const KeptPair<Sum> pair = kept[warp * kWarpRows + row][group];
+        const KeptPair pair = kept[warp * kWarpRows + row][group];
         const Four low = panel[pair.low_row][lane];
         const Four high = panel[pair.high_row][lane];
 #pragma unroll
@@ -108,10 +104,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void run_cuda(const Context& context, const ProductParams& params) {
+  if (params.values.dtype != DType::kFloat32) return launch_tensor_core_product(context, params);
   const int across = ceil_div(params.b_rows, kTileWidth);
   const int down = ceil_div(params.extent.rows, kTileRows);
-  const bool integers = params.values.dtype == DType::kInt8;
-  gpu::launch(context, integers ? multiply_tiles<uint32_t> : multiply_tiles<float>,
+  gpu::launch(context, multiply_tiles,
               {gpu::grid_size(int64_t{params.extent.batches} * down * across), kThreads}, params,
               Divisor(across), Divisor(down));
 }
