@@ -19,7 +19,7 @@ _DTYPES = {
     "cuda-sm80": HALVES,
 }
 # On both sides of each size at which a GPU takes another tile.
-TOKEN_COUNTS = [1, 8, 16, 17, 32, 33, 64, 100, 128, 200, 256, 257, 600, 1024, 2100]
+TOKEN_COUNTS = [1, 8, 16, 17, 33, 64, 90, 100, 128, 150, 185, 200, 256, 257, 500, 600, 1024, 2100]
 
 
 def name_of(dtype):

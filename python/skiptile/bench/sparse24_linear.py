@@ -157,12 +157,12 @@ def cases(device: str) -> Iterator[Case]:
     yield Case("sparse24.unpack", "bf16", partial(unpack, device, side))
     if device == "cpu":
         yield from _linear_cases(device, "fp32", torch.float32, 1)
-        for tokens in (1, 16, 256):
+        for tokens in (1, 16, 64, 512, 2048):
             yield from _linear_cases(device, "bf16", torch.bfloat16, tokens)
         return
-    for tokens in (1, 16, 128, 160, 512, 768, 1024, 8192):
+    for tokens in (1, 16, 128, 160, 256, 512, 1024, 8192):
         yield from _linear_cases(device, "bf16", torch.bfloat16, tokens)
-    for tokens in (16, 160):
+    for tokens in (16, 160, 600):
         yield from _linear_cases(device, "bf16", torch.bfloat16, tokens, small=True)
     if devices.multiplies_fp8(device):
         for tokens in (16, 8192):

@@ -16,21 +16,17 @@ __device__ __forceinline__ void arrive_at_peer(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-__device__ __forceinline__ float4 load_from_peer(uint32_t address) {
-  float4 values;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
-               : "r"(address)
-               : "memory");
-  return values;
+// The bytes count towards a barrier of the same peer.
+__device__ __forceinline__ void send_to_peer(uint32_t address, const float* four,
+                                             uint32_t barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+      :
+      : "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
+      : "memory");
 }
 
-// Every thread of the cluster waits, and then sees the others' writes.
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-// The same wait, which orders no memory but that of the barriers which this thread has made.
+// Every thread of the cluster waits. That orders no memory but the barriers that this one has made.
 __device__ __forceinline__ void meet_cluster() {
   asm volatile(
       "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;"

@@ -13,7 +13,8 @@ using ptx::kWarpgroupThreads;
 
 struct LinearMaps {
   CUtensorMap x;
-  CUtensorMap out;  // for persistent blocks
+  CUtensorMap last_x;  // for a short last tile: TMA is slow to fill rows with zeros
+  CUtensorMap out;     // for persistent blocks
 };
 
 struct alignas(1024) RingBarriers {
@@ -21,10 +22,12 @@ struct alignas(1024) RingBarriers {
 
   ptx::Barrier full[kMaxStages];
   ptx::Barrier empty[kMaxStages];
+  ptx::Barrier drained;    // every split is done with its ring
+  ptx::Barrier delivered;  // their sums have come
 };
 
 // Shared memory holds the barriers, a persistent block's token scales and outgoing results, and the
-// ring. Any other block puts its sums where the ring was.
+// ring. Any other block collects sums where the ring was.
 template <DType kType_, TileShape kShape>
 struct Tiling {
   static constexpr DType kType = kType_;
@@ -37,21 +40,20 @@ struct Tiling {
 
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   // Large tiles need the registers of a whole warpgroup of producers.
-  static constexpr bool kTradesRegisters = kPersistent || kOwnBands * kTokens >= 256;
+  static constexpr bool kTradesRegisters = kPersistent;
   static constexpr int kThreads = kConsumerThreads + (kTradesRegisters ? kWarpgroupThreads : 32);
 
   static constexpr int kChunkBytes = layout_of(kType).bytes();
   static constexpr int kXBytes = 128 * kTokens;
-  static constexpr int kLoadedBytes = kXBytes + kBands * kChunkBytes;
-  static constexpr int kStageBytes = round_up(kLoadedBytes, 1024);
+  static constexpr int kStageBytes = round_up(kXBytes + kBands * kChunkBytes, 1024);
   static constexpr int kOutgoingTokens = kTokens % 64 == 0 && kTokens > 128 ? 64 : kTokens;
   static constexpr int kOutgoingBytes = kPersistent ? 128 * kOutgoingTokens : 0;
   static constexpr bool kFp8 = kType == DType::kFloat8E4M3;
   static constexpr int kScaleBytes = kPersistent && kFp8 ? round_up(4 * kTokens, 1024) : 0;
   static constexpr int kOutgoingOffset = sizeof(RingBarriers) + kConsumers * kScaleBytes;
   static constexpr int kRingOffset = kOutgoingOffset + kConsumers * kOutgoingBytes;
-  static constexpr int kSumPitch = kRows + kSumPadding;
-  static constexpr int kSumBytes = kPersistent ? 0 : 4 * kTokens * kSumPitch;
+  static constexpr int kSumBytes =
+      kPersistent ? 0 : (kTokens / 8 + Schedule::kMaxSplits - 1) * kConsumerThreads * 16;
 
   using Sums = float[kOwnBands][kTokens / 2];
 
@@ -92,6 +94,10 @@ struct Block {
   __device__ int first_job() const { return blockIdx.x / schedule.cluster_blocks(); }
   __device__ TileOrigin origin(int job) const { return seat.origin(schedule, T::shape(), job); }
 
+  __device__ int tokens_from(TileOrigin origin) const {
+    return lesser(int{T::kTokens}, params.tokens - origin.token);
+  }
+
   // Bands in the padding repeat the last one, and their results are dropped.
   __device__ const std::byte* chunk(int band, int index) const {
     return params.weight.chunk(lesser(band, params.weight.bands - 1), index);
@@ -119,17 +125,20 @@ __device__ void prefetch_weights(const Block<T>& block) {
   }
 }
 
-// Teammates take turns to load x.
+// Teammates take turns to load x. The rows after the last token keep whatever they held, which
+// reaches only sums that are dropped.
 template <class T>
-__device__ void feed_ring(const Block<T>& block, const CUtensorMap& x) {
+__device__ void feed_ring(const Block<T>& block, const LinearMaps& maps) {
   const Schedule& schedule = block.schedule;
   ptx::RingPosition position;
   block.for_tiles([&](TileOrigin origin) {
+    const int tokens = block.tokens_from(origin);
+    const CUtensorMap& x = tokens == block.tokens_from({}) ? maps.x : maps.last_x;
 #pragma unroll 1
     for (int chunk = block.first_chunk; chunk < block.end_chunk; ++chunk) {
       block.barriers.empty[position.stage].wait(position.parity ^ 1);
       ptx::Barrier& full = block.barriers.full[position.stage];
-      full.arrive_expecting(T::kLoadedBytes);
+      full.arrive_expecting(128 * tokens + T::kBands * T::kChunkBytes);
       const uint32_t stage = block.stage(position.stage);
 #pragma unroll
       for (int band = 0; band < T::kBands; ++band) {

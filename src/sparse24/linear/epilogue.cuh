@@ -64,59 +64,89 @@ __device__ __forceinline__ void send_tile(const Block<T>& block, const CUtensorM
   }
 }
 
-__device__ __forceinline__ void store_four(const LinearParams& params, int token, int row,
-                                           const float (&results)[4]) {
-  if (params.vector_out && params.out.dtype != DType::kFloat32 && row < params.weight.rows) {
-    const auto pair = [&](int at) {
-      return params.out.dtype == DType::kBFloat16
-                 ? gpu::pack_halves<DType::kBFloat16>(results[at], results[at + 1])
-                 : gpu::pack_halves<DType::kFloat16>(results[at], results[at + 1]);
-    };
-    *reinterpret_cast<uint2*>(params.out.at<uint16_t>(0, token, row)) = {pair(0), pair(2)};
-  } else {
+// A thread's sums for eight tokens: two tokens of an upper row, and of a lower one.
+template <class T>
+__device__ __forceinline__ void store_run(const LinearParams& params, int first_token, int warp_row,
+                                          const RowTerms (&terms)[2], float4 sums) {
+  const int lane = threadIdx.x % gpu::kWarpSize;
+  const int token = first_token + lane % 4 * 2;
+  const float even = T::kFp8 ? params.token_scale(token) : 1;
+  const float odd = T::kFp8 ? params.token_scale(token + 1) : 1;
+  const float results[] = {terms[0].apply(sums.x, even), terms[0].apply(sums.y, odd),
+                           terms[1].apply(sums.z, even), terms[1].apply(sums.w, odd)};
+  if (!params.vector_out || params.out.dtype == DType::kFloat32) {
 #pragma unroll
-    for (int at = 0; at < 4; ++at) params.store(token, row + at, results[at]);
+    for (int at = 0; at < 4; ++at) {
+      params.store(token + at % 2, warp_row + lane / 4 + at / 2 * 8, results[at]);
+    }
+    return;
+  }
+  uint32_t upper, lower;
+  gpu::with_half_type(params.out.dtype, [&](auto type) {
+    upper = ptx::transposed(gpu::pack_halves<type.value>(results[0], results[1]));
+    lower = ptx::transposed(gpu::pack_halves<type.value>(results[2], results[3]));
+  });
+  // Neighbours trade, so that each has four rows of one token.
+  const bool takes_lower = lane % 2 != 0;
+  const uint32_t theirs = __shfl_xor_sync(gpu::kAllLanes, takes_lower ? upper : lower, 1);
+  const int row = warp_row + lane % 2 * 8 + lane / 2 % 2 * 4;
+  if (first_token + lane / 4 < params.tokens && row < params.weight.rows) {
+    *reinterpret_cast<uint2*>(params.out.at<uint16_t>(0, first_token + lane / 4, row)) =
+        takes_lower ? uint2{theirs, lower} : uint2{upper, theirs};
   }
 }
 
-// Each split adds up a share of the tile from all the splits' shared memory, in a fixed order. A
-// thread takes four rows, whose terms are `terms`, of several tokens.
+// The splits of K own the tile's runs of eight tokens in turn. Each thread sends its sums to the
+// same thread of their owner, which adds them in a fixed order.
 template <class T>
-__device__ void add_splits(const Block<T>& block, TileOrigin origin, const RowTerms (&terms)[4]) {
-  constexpr int kQuads = T::kRows / 4;
-  constexpr int kTokensAtOnce = T::kConsumerThreads / kQuads;
-  constexpr int kBatch = lesser(4, T::kTokens / kTokensAtOnce);
-  const Schedule& schedule = block.schedule;
-  const int own_row = threadIdx.x % kQuads * 4;
-  const int tokens = lesser(int{T::kTokens}, block.params.tokens - origin.token);
-  const int stride = kTokensAtOnce * schedule.splits;
-  for (int first = kTokensAtOnce * block.seat.split + threadIdx.x / kQuads; first < tokens;
-       first += kBatch * stride) {
-    float4 totals[kBatch] = {};
+__device__ __forceinline__ void add_splits(const Block<T>& block, TileOrigin origin, int warp_row,
+                                           const RowTerms (&terms)[2],
+                                           const float (&sums)[T::kTokens / 2]) {
+  constexpr int kRunBytes = 16 * T::kConsumerThreads;
+  const int splits = block.schedule.splits;
+  const int own = block.seat.split;
+  const int runs = ceil_div(block.tokens_from(origin), 8);
+  const int lane = threadIdx.x % gpu::kWarpSize;
+  RingBarriers& barriers = block.barriers;
+  if (lane < splits) ptx::arrive_at_peer(ptx::peer_address(barriers.drained.address(), lane));
+  const uint32_t inbox = block.stage(0) + 16 * threadIdx.x;  // [own runs, splits]
+  const auto at = [](uint32_t address) {
+    return static_cast<float4*>(__cvta_shared_to_generic(address));
+  };
+  barriers.drained.wait(0);
+
+  uint32_t place = inbox + own * kRunBytes;
+  int owner = 0;
+  int own_runs = 0;
+#pragma unroll
+  for (int run = 0; run < T::kTokens / 8; ++run) {
+    const float* four = sums + 4 * run;
+    if (run < runs && owner == own) {
+      *at(place) = {four[0], four[1], four[2], four[3]};
+      ++own_runs;
+    } else if (run < runs) {
+      ptx::send_to_peer(ptx::peer_address(place, owner), four,
+                        ptx::peer_address(barriers.delivered.address(), owner));
+    }
+    if (++owner == splits) {
+      owner = 0;
+      place += splits * kRunBytes;
+    }
+  }
+  if (threadIdx.x == 0) barriers.delivered.arrive_expecting(own_runs * (splits - 1) * kRunBytes);
+  barriers.delivered.wait(0);
+
 #pragma unroll 2
-    for (int split = 0; split < schedule.splits; ++split) {
-      const uint32_t sums = ptx::peer_address(block.stage(0) + 4 * own_row, split);
-      float4 parts[kBatch] = {};
+  for (int run = 0; run < own_runs; ++run) {
+    const uint32_t parts = inbox + run * splits * kRunBytes;
+    float4 total = *at(parts);
 #pragma unroll
-      for (int at = 0; at < kBatch; ++at) {
-        const int token = first + at * stride;
-        if (token < tokens) parts[at] = ptx::load_from_peer(sums + 4 * token * T::kSumPitch);
-      }
-#pragma unroll
-      for (int at = 0; at < kBatch; ++at) {
-        totals[at] = {totals[at].x + parts[at].x, totals[at].y + parts[at].y,
-                      totals[at].z + parts[at].z, totals[at].w + parts[at].w};
-      }
+    for (int split = 1; split < Schedule::kMaxSplits; ++split) {
+      if (split >= splits) break;
+      const float4 part = *at(parts + split * kRunBytes);
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
-#pragma unroll
-    for (int at = 0; at < kBatch; ++at) {
-      if (first + at * stride >= tokens) break;
-      const int token = origin.token + first + at * stride;
-      const float scale = block.params.token_scale(token);
-      store_four(block.params, token, origin.band * GpuLayout::kRows + own_row,
-                 {terms[0].apply(totals[at].x, scale), terms[1].apply(totals[at].y, scale),
-                  terms[2].apply(totals[at].z, scale), terms[3].apply(totals[at].w, scale)});
-    }
+    store_run<T>(block.params, origin.token + 8 * (run * splits + own), warp_row, terms, total);
   }
 }
 

@@ -1,4 +1,4 @@
-// What mma.sp and wgmma share: a warp's metadata from a chunk, and its sums on their way out.
+// What mma.sp and wgmma share: a warp's metadata from a chunk.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -25,20 +25,5 @@ class NibbleReader {
   uint32_t offset_ =
       layout_of(kType).lane_word(0, threadIdx.x / gpu::kWarpSize % 4, threadIdx.x % gpu::kWarpSize);
 };
-
-// Floats after each token's sums, which spread a warp's writes over all the banks.
-inline constexpr int kSumPadding = 4;
-
-// Writes four warps' sums for the band that starts at `first_row` to results[token][row].
-template <int kCount, int kPitch>
-__device__ __forceinline__ void spill_sums(const float (&sums)[kCount], float (*results)[kPitch],
-                                           int first_row) {
-  const int lane = threadIdx.x % gpu::kWarpSize;
-  const int row = first_row + threadIdx.x / gpu::kWarpSize % 4 * 16 + lane / 4;
-#pragma unroll
-  for (int at = 0; at < kCount; ++at) {
-    results[at / 4 * 8 + lane % 4 * 2 + at % 2][row + at / 2 % 2 * 8] = sums[at];
-  }
-}
 
 }  // namespace skiptile::sparse24

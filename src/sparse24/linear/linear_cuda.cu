@@ -63,6 +63,20 @@ struct Stage {
   }
 };
 
+// Floats after each token's sums, which spread a warp's writes over all the banks.
+constexpr int kSumPadding = 4;
+
+// Writes four warps' sums to results[token][row].
+template <int kCount, int kPitch>
+__device__ __forceinline__ void spill_sums(const float (&sums)[kCount], float (*results)[kPitch]) {
+  const int lane = threadIdx.x % gpu::kWarpSize;
+  const int row = threadIdx.x / gpu::kWarpSize % 4 * 16 + lane / 4;
+#pragma unroll
+  for (int at = 0; at < kCount; ++at) {
+    results[at / 4 * 8 + lane % 4 * 2 + at % 2][row + at / 2 % 2 * 8] = sums[at];
+  }
+}
+
 template <DType kType, int kBands, int kTokens, int kStages>
 __global__ void __launch_bounds__(kThreads)
     multiply_tiles(const __grid_constant__ LinearParams params, const int token_tiles) {
@@ -86,7 +100,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int band = 0; band < kBands; ++band) {
     __syncthreads();
-    spill_sums(sums[band], results, 0);
+    spill_sums(sums[band], results);
     __syncthreads();
     const int own_row = threadIdx.x % GpuLayout::kRows;
     const int row = (first_band + band) * GpuLayout::kRows + own_row;

@@ -10,22 +10,13 @@ namespace {
 template <class T>
 __device__ __forceinline__ void consume_one_tile(const Block<T>& block, int group) {
   const TileOrigin origin = block.origin(block.first_job());
-  RowTerms terms[4];
-#pragma unroll
-  for (int at = 0; at < 4; ++at) {
-    terms[at] =
-        block.params.row_terms(origin.band * GpuLayout::kRows + 4 * threadIdx.x % T::kRows + at);
-  }
+  static_assert(T::kOwnBands == 1);
+  const int warp_row = origin.band * GpuLayout::kRows + threadIdx.x / gpu::kWarpSize * 16;
+  const int row = warp_row + threadIdx.x % gpu::kWarpSize / 4;
+  const RowTerms terms[] = {block.params.row_terms(row), block.params.row_terms(row + 8)};
   typename T::Sums sums;
   Consumer<T>(block, group).multiply_tile(sums);
-  ptx::named_barrier_sync(1, T::kConsumerThreads);
-  auto* results = static_cast<float(*)[T::kSumPitch]>(__cvta_shared_to_generic(block.stage(0)));
-#pragma unroll
-  for (int band = 0; band < T::kOwnBands; ++band) {
-    spill_sums(sums[band], results, (group * T::kOwnBands + band) * GpuLayout::kRows);
-  }
-  ptx::sync_cluster();
-  add_splits(block, origin, terms);
+  add_splits(block, origin, warp_row, terms, sums[0]);
 }
 
 template <class T>
@@ -58,29 +49,31 @@ __global__ void __launch_bounds__(T::kThreads, 1)
     block.barriers.empty[threadIdx.x].init(4 * T::kConsumers * schedule.team_blocks);
   }
   if (warp == 4 * T::kConsumers && ptx::elect_one()) {
+    block.barriers.drained.init(4 * T::kConsumers * schedule.splits);
+    block.barriers.delivered.init(1);
     ptx::prefetch_map(maps.x);
+    if (schedule.team_tokens > 1) ptx::prefetch_map(maps.last_x);
     prefetch_weights(block);
   }
   __syncthreads();
-  if (schedule.team_blocks > 1) ptx::meet_cluster();
+  if (schedule.cluster_blocks() > 1) ptx::meet_cluster();
   gpu::await_previous_kernel();
 
-  // Both roles end in a meeting, because peers reach into a block until then.
+  // A team ends in a meeting, because teammates reach into a block until then.
   if (warp >= 4 * T::kConsumers) {
     if constexpr (T::kTradesRegisters) ptx::release_registers<40>();
-    if (warp == 4 * T::kConsumers && ptx::elect_one()) feed_ring(block, maps.x);
+    if (warp == 4 * T::kConsumers && ptx::elect_one()) feed_ring(block, maps);
     __syncwarp();
-    if constexpr (!T::kPersistent) ptx::sync_cluster();
-    ptx::meet_cluster();
+    if constexpr (T::kPersistent) ptx::meet_cluster();
   } else {
     if constexpr (T::kTradesRegisters) ptx::claim_registers<232>();
     if constexpr (T::kPersistent) {
       consume_tiles(block, maps.out, warp / 4);
+      __syncwarp();
+      ptx::meet_cluster();
     } else {
       consume_one_tile(block, warp / 4);
     }
-    __syncwarp();
-    ptx::meet_cluster();
   }
 }
 
@@ -92,14 +85,19 @@ CUtensorMap map_of(const Matrix& matrix, int tokens, int64_t row_bytes, int box_
 
 template <class T>
 void launch_tiling(const Context& context, const LinearParams& params, const Plan& plan) {
-  // A narrow tile leaves room for a second block, which may be the next kernel's.
   const int shared_bytes = gpu::device_info(context.device).max_shared_bytes;
-  const int room = T::kConsumers == 1 ? shared_bytes / 2 - 1024 : shared_bytes;
+  const int room = plan.leaves_room ? shared_bytes / 2 - 1024 : shared_bytes;
   Schedule schedule = plan.schedule;
   schedule.stages = lesser((room - T::kRingOffset) / T::kStageBytes, int{RingBarriers::kMaxStages});
   LinearMaps maps;
-  maps.x = map_of(params.x, params.tokens,
-                  padded_row_bytes(params.weight.columns, size_of(T::kType)), T::kTokens);
+  const auto map_of_x = [&](int box_tokens) {
+    return map_of(params.x, params.tokens,
+                  padded_row_bytes(params.weight.columns, size_of(T::kType)), box_tokens);
+  };
+  maps.last_x = maps.x = map_of_x(lesser(params.tokens, T::kTokens));
+  if (params.tokens > T::kTokens && params.tokens % T::kTokens != 0) {
+    maps.last_x = map_of_x(params.tokens % T::kTokens);
+  }
   if constexpr (T::kPersistent) {
     maps.out = map_of(params.out, params.tokens, 2LL * params.weight.rows, T::kOutgoingTokens);
   }

@@ -3,13 +3,13 @@
 namespace skiptile::sparse24 {
 namespace {
 
-constexpr int kNarrowTokens = 64;
+constexpr int kNarrowTokens = 96;  // enough stages of these fit half of the shared memory
 constexpr int kMinSplitChunks = 4;
 constexpr int kSweepTiles = 16;
 
 // As many as can all run at once. Clusters of three or more leave some multiprocessors unused.
 int splits_for(int64_t tiles, int chunks, int slots) {
-  for (const int splits : {8, 6, 4, 3, 2}) {
+  for (const int splits : {Schedule::kMaxSplits, 6, 4, 3, 2}) {
     const int usable = splits == 2 ? slots : slots * 3 / 4;
     if (tiles * splits <= usable && splits * kMinSplitChunks <= chunks) return splits;
   }
@@ -26,7 +26,7 @@ Plan plan_with(size_t tile, const LinearParams& params, int multiprocessors) {
       int64_t{ceil_div(params.weight.bands, shape.bands())} * schedule.team_tokens;
   if (!shape.persistent) {
     // A second block on a multiprocessor helps the narrowest tile, but a third split does not.
-    const bool two_fit = shape.consumers == 1 && tiles <= multiprocessors;
+    const bool two_fit = tile == 0 && tiles <= multiprocessors;
     schedule.splits = greater(splits_for(tiles, params.weight.chunks, multiprocessors),
                               two_fit && params.weight.chunks >= 2 * kMinSplitChunks ? 2 : 1);
   } else if (tiles > 4LL * multiprocessors) {
@@ -37,35 +37,36 @@ Plan plan_with(size_t tile, const LinearParams& params, int multiprocessors) {
   int64_t clusters = int64_t{schedule.team_rows} * schedule.team_tokens;
   if (shape.persistent)
     clusters = lesser<int64_t>(clusters, multiprocessors / schedule.team_blocks);
-  return {tile, schedule, clusters * schedule.cluster_blocks()};
+  // Given the room, clusters of three crowd onto fewer multiprocessors.
+  const bool is_narrow = !shape.persistent && shape.tokens <= kNarrowTokens;
+  const bool leaves_room = shape.consumers == 1 || (is_narrow && schedule.splits != 3);
+  return {tile, schedule, clusters * schedule.cluster_blocks(), leaves_room};
 }
 
 int64_t nanoseconds(const Tile& tile, const Schedule& schedule, int chunks, int multiprocessors) {
   const int64_t parts =
       int64_t{schedule.team_rows} * schedule.team_tokens * schedule.cluster_blocks();
-  const int64_t each = int64_t{ceil_div(chunks, schedule.splits)} * tile.chunk_ns + tile.fixed_ns;
-  return ceil_div(parts, multiprocessors) * each;
+  const int64_t waves = ceil_div(parts, multiprocessors);
+  return waves * ceil_div(chunks, schedule.splits) * tile.chunk_ns +
+         (tile.shape.persistent ? 1 : waves) * tile.fixed_ns;
 }
 
 }  // namespace
 
-// Few tokens are bound by the weight's bytes, and take the narrowest tile that holds them. Beyond
-// that, the last wave of tiles decides.
+// The fewest tokens are bound by the weight's bytes. Beyond them, the last wave of tiles decides.
 Plan plan_linear(const LinearParams& params, int multiprocessors) {
+  const std::span<const Tile> tiles = tiles_for(params.weight.dtype);
+  if (params.tokens <= tiles[0].shape.tokens) return plan_with(0, params, multiprocessors);
   const bool storable = params.vector_out && params.out.dtype != DType::kFloat32;
   Plan best;
   int64_t least = INT64_MAX;
-  const std::span<const Tile> tiles = tiles_for(params.weight.dtype);
-  for (size_t index = 0; index < tiles.size(); ++index) {
+  for (size_t index = 1; index < tiles.size(); ++index) {
     const Tile& tile = tiles[index];
-    if (tile.shape.tokens <= kNarrowTokens) {
-      if (params.tokens <= tile.shape.tokens) return plan_with(index, params, multiprocessors);
-    } else if (storable || !tile.shape.persistent) {
-      const Plan plan = plan_with(index, params, multiprocessors);
-      const int64_t time = nanoseconds(tile, plan.schedule, params.weight.chunks, multiprocessors);
-      if (time < least) best = plan;
-      least = lesser(least, time);
-    }
+    if (tile.shape.persistent && !storable) continue;
+    const Plan plan = plan_with(index, params, multiprocessors);
+    const int64_t time = nanoseconds(tile, plan.schedule, params.weight.chunks, multiprocessors);
+    if (time < least) best = plan;
+    least = lesser(least, time);
   }
   return best;
 }

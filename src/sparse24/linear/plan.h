@@ -20,7 +20,7 @@ struct TileShape {
   SKIPTILE_HD constexpr int rows() const { return bands() * GpuLayout::kRows; }
 };
 
-// With a block's rough times on an H100, for the tiles that have rivals.
+// With rough times on Hopper: of a block for each chunk, and of a launch. The first has no rival.
 struct Tile {
   TileShape shape;
   int chunk_ns = 0;
@@ -29,21 +29,32 @@ struct Tile {
 
 inline constexpr Tile kHalfTiles[] = {
     {{1, 1, 16}},
-    {{2, 1, 32}},
-    {{2, 1, 64}},
-    {{2, 1, 128}, 280, 5000},
-    {{2, 2, 128}, 470, 9000},
-    {{2, 2, 128, true}, 470, 2000},
-    {{2, 2, 152, true}, 565, 2500},
-    {{2, 2, 176, true}, 600, 3000},
+    {{1, 1, 32}, 135, 2100},
+    {{1, 1, 64}, 140, 2300},
+    {{2, 1, 48}, 200, 2500},
+    {{2, 1, 64}, 210, 2600},
+    {{2, 1, 80}, 220, 3000},
+    {{2, 1, 96}, 255, 3300},
+    {{2, 1, 112}, 255, 3900},
+    {{2, 1, 128}, 255, 4300},
+    {{2, 1, 160}, 300, 4800},
+    {{2, 1, 192}, 340, 5600},
+    {{2, 1, 256}, 465, 5300},
+    {{2, 1, 96, true}, 235, 2400},
+    {{2, 1, 128, true}, 275, 2300},
+    {{2, 1, 160, true}, 315, 2200},
+    {{2, 1, 192, true}, 355, 2100},
+    {{2, 1, 224, true}, 415, 2000},
+    {{2, 1, 256, true}, 460, 1800},
+    {{2, 2, 152, true}, 560, 1600},
 };
 
 // fp8 keeps two sets of sums, so its tiles are smaller.
 inline constexpr Tile kFp8Tiles[] = {
     {{1, 1, 16}},
-    {{2, 1, 32}},
-    {{2, 1, 64}},
-    {{2, 1, 128}, 400, 6000},
+    {{2, 1, 32}, 240, 2300},
+    {{2, 1, 64}, 290, 2600},
+    {{2, 1, 128}, 400, 4500},
     {{2, 1, 208, true}, 440, 2500},
 };
 
@@ -55,6 +66,8 @@ constexpr std::span<const Tile> tiles_for(DType dtype) {
 // A cluster either splits one tile's K, or is a team of two persistent blocks whose tiles have the
 // same tokens, which they load once.
 struct Schedule {
+  static constexpr int kMaxSplits = 8;
+
   int team_blocks = 1;
   int splits = 1;
   int team_rows = 0;  // how many teams cover the output
@@ -71,6 +84,7 @@ struct Plan {
   size_t tile = 0;  // in tiles_for()
   Schedule schedule;
   int64_t blocks = 0;
+  bool leaves_room = false;  // for a second block on a multiprocessor, such as the next kernel's
 };
 
 Plan plan_linear(const LinearParams& params, int multiprocessors);

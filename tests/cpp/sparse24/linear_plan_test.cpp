@@ -48,7 +48,8 @@ std::vector<int> chunks_multiplied(const LinearParams& params, const Plan& plan)
 TEST(LinearPlan, EveryTileIsUsedAndCoversTheProductOnce) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat8E4M3}) {
     std::set<size_t> used;
-    for (const int tokens : {1, 16, 17, 64, 65, 128, 256, 513, 1024, 8192}) {
+    for (const int tokens :
+         {1, 16, 17, 48, 64, 65, 96, 128, 160, 192, 224, 256, 384, 513, 768, 1024, 8192}) {
       for (const int bands : {1, 3, 16, 64, 129, 224}) {
         for (const int chunks : {1, 7, 8, 33, 224}) {
           const LinearParams params = product(dtype, tokens, bands, chunks);

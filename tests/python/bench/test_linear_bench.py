@@ -62,7 +62,7 @@ def test_the_rate_counts_bytes_for_few_tokens_and_operations_for_many():
     assert few.calls == len(few.run())
 
 
-@pytest.mark.parametrize(("has_fp8", "groups"), [(False, 10), (True, 12)])
+@pytest.mark.parametrize(("has_fp8", "groups"), [(False, 11), (True, 13)])
 def test_each_token_count_is_a_group_of_four_weights(has_fp8, groups, monkeypatch):
     monkeypatch.setattr(devices, "multiplies_fp8", lambda device: has_fp8)
     names = [case.group for case in bench.sparse24_linear.cases("cuda") if case.group]

@@ -33,7 +33,7 @@ def adapter(tmp_path_factory):
 @pytest.mark.parametrize("loader", ["peft", "transformers"])
 def test_a_lora_loads_onto_converted_layers(device, adapter, loader):
     folder, expected = adapter
-    model = converted(torch.float32 if device == "cpu" else torch.float16).to(device)
+    model = converted().to(device, torch.float32 if device == "cpu" else torch.float16)
     if loader == "peft":
         model = peft.PeftModel.from_pretrained(model, folder)
     else:
