@@ -20,6 +20,7 @@ from . import (
     rope_norm,
     sparse24,
     sparse24_linear,
+    sparse24_model,
     topk,
     topk_attention,
     topk_models,
@@ -49,6 +50,7 @@ _FAMILIES = (
     sparse24_linear,
     video_model,
     language_model,
+    sparse24_model,
 )
 
 

@@ -1,124 +1,35 @@
 """Benchmark cases for transformers' generate(), with and without adaptive attention."""
 
-import copy
-import importlib.util
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from . import data
-from .case import Call, Case, Method, Workload
-
-NEW_TOKENS = 64  # so many that generate()'s setup, and its one step that is never compiled, fade
-_EIGHT_LAYERS_OF_LLAMA_8B = {
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 2**18,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
-    "eos_token_id": None,
-}
+from . import generation
+from .case import Case, Method, Workload
 
 
 @cache
 def _llama(device: str) -> Any:
-    """With random weights, which all cases share."""
-    # Importing transformers takes seconds, which the other cases should not pay.
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    sizes: dict[str, Any] = _EIGHT_LAYERS_OF_LLAMA_8B
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(
-            LlamaConfig(**sizes), dtype=data.attention_dtype(device), attn_implementation="sdpa"
-        ).eval()
-
-
-def _on_same_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    """All cases share its weights."""
+    return generation.llama_8b(device, layers=8)
 
 
 def _adaptive(stock: Any, density: float | None) -> Any:
     from ..integrations.transformers import enable_adaptive_attention
 
-    model = _on_same_weights(stock)
+    model = generation.on_same_weights(stock)
     enable_adaptive_attention(model, density=density)
     return model
 
 
-def _prompt(model: Any, tokens: int) -> Tensor:
-    return torch.randint(1, model.config.vocab_size, (1, tokens), device=model.device)
-
-
-def _shape(model: Any, tokens: int) -> str:
-    config = model.config
-    shape = data.shape_text(1, tokens, config.num_attention_heads, config.head_dim)
-    return f"{shape}, {config.num_hidden_layers} layers"
-
-
-def _generate(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> object:
-    mask = torch.ones_like(prompt)
-    out = model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, **options)
-    return out[:, prompt.shape[1] :]
-
-
 def first_token(stock: Any, tokens: int, density: float | None) -> Workload:
-    prompt = _prompt(stock, tokens)
-    return Workload(
-        shape=_shape(stock, tokens),
-        output="allocated",
-        run=partial(_generate, _adaptive(stock, density), prompt, 1),
-        baselines={"stock": partial(_generate, stock, prompt, 1)},
-    )
-
-
-def _continuation(model: Any, prompt: Tensor, read: Any, *, compiled: bool) -> Call:
-    """Generates from its own copy of `read`, the cache of all the prompt but its last token."""
-    from transformers import CompileConfig, DynamicCache, StaticCache
-
-    held = prompt.shape[1] - 1
-    # Symbolic sizes would make a case depend on those before it.
-    settings = CompileConfig(fullgraph=True, dynamic=False) if compiled else None
-    own: Any = StaticCache(model.config, held + NEW_TOKENS) if compiled else DynamicCache()
-    for index, layer in enumerate(read.layers):
-        own.update(layer.keys, layer.values, index)
-
-    def run() -> object:
-        out = _generate(model, prompt, NEW_TOKENS, past_key_values=own, compile_config=settings)
-        if compiled:  # transformers 5.17 crops no static cache
-            for layer in own.layers:
-                layer.cumulative_length.fill_(held)
-        else:
-            own.crop(-NEW_TOKENS)
-        return out
-
-    return run
+    return generation.first_token(_adaptive(stock, density), stock, tokens)
 
 
 def new_tokens(
     stock: Any, tokens: int, density: float | None, *, compiled: bool = False
 ) -> Workload:
-    """A compiled case runs on a static cache, and has both of stock's settings as baselines."""
-    model, prompt = _adaptive(stock, density), _prompt(stock, tokens + 1)
-    with torch.no_grad():
-        read = model.base_model(prompt[:, :-1], use_cache=True).past_key_values
-    baselines = {"stock eager": _continuation(stock, prompt, read, compiled=False)}
-    if compiled:
-        twin = _on_same_weights(stock)  # a model keeps its compiled call, which a copy would share
-        baselines["stock compiled"] = _continuation(twin, prompt, read, compiled=True)
-    return Workload(
-        shape=_shape(stock, tokens),
-        output="allocated",
-        run=_continuation(model, prompt, read, compiled=compiled),
-        baselines=baselines,
-        calls=NEW_TOKENS,
-    )
+    return generation.new_tokens(_adaptive(stock, density), stock, tokens, compiled=compiled)
 
 
 def _on_llama(device: str, workload: Callable[..., Workload], *arguments: object) -> Workload:
@@ -126,10 +37,7 @@ def _on_llama(device: str, workload: Callable[..., Workload], *arguments: object
 
 
 def cases(device: str) -> Iterator[Case]:
-    if device != "cuda":
-        return
-    if not importlib.util.find_spec("transformers"):
-        print('Leaving out "generate()": pip install "skiptile[transformers]"', file=sys.stderr)
+    if not generation.can_run(device, "generate()"):
         return
     for density, lengths in ((0.15, (2**15, 2**17)), (None, (512, 2**12, 2**14))):
         kinds: list[tuple[str, str, Callable[..., Workload]]] = [
