@@ -26,12 +26,13 @@ def _eliminate(weight: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
         panel = slice(begin, begin + _PANEL)
         columns, local = weight[:, panel], factor[panel, panel]
         errors = torch.empty_like(columns)
-        for first in range(0, columns.shape[1], 4):
+        # A step e moves a group by e @ local[group, group], at a cost of |e|^2. For each of the
+        # six pairs, this finds the shortest step that takes both to zero.
+        squares = local.unflatten(1, (-1, 4)).unflatten(0, (-1, 4)).diagonal(dim1=0, dim2=2)
+        effects = squares.permute(2, 1, 0)[:, pairs]
+        shortest_steps = torch.linalg.solve(effects @ effects.mT, effects)
+        for first, shortest in zip(itertools.count(step=4), shortest_steps):
             group = slice(first, first + 4)
-            # A step e moves the group by e @ local[group, group], at a cost of |e|^2. For each of
-            # the six pairs, this finds the shortest step that takes both to zero.
-            effects = local[group, group].T[pairs]
-            shortest = torch.linalg.solve(effects @ effects.mT, effects)
             steps = torch.einsum("rpi,pij->rpj", columns[:, group][:, pairs], shortest)
             best = steps.square().sum(dim=2).argmin(dim=1)
             errors[:, group] = steps[rows, best]
