@@ -20,9 +20,9 @@ __device__ __forceinline__ T scan_warp(T value) {
 }
 
 // A running sum over the threads of a one-dimensional block of whole warps, all of which call it.
+// `warp_sums` is shared memory, with room for 32.
 template <class T>
-__device__ __forceinline__ Scanned<T> scan_block(T value) {
-  __shared__ T warp_sums[kWarpSize];
+__device__ __forceinline__ Scanned<T> scan_block(T value, T* warp_sums) {
   const int lane = threadIdx.x % kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
   value = scan_warp(value);
@@ -33,6 +33,12 @@ __device__ __forceinline__ Scanned<T> scan_block(T value) {
   const T through = scan_warp(own);
   return {value + __shfl_sync(kAllLanes, through - own, warp),
           __shfl_sync(kAllLanes, through, kWarpSize - 1)};
+}
+
+template <class T>
+__device__ __forceinline__ Scanned<T> scan_block(T value) {
+  __shared__ T warp_sums[kWarpSize];
+  return scan_block(value, warp_sums);
 }
 
 }  // namespace skiptile::gpu

@@ -18,7 +18,6 @@ Problem decode_problem(const Checker& check, const Tensor& q, const PagedCache& 
   Problem problem =
       paged_problem(check, q, {"cache.k", cache.k}, cache.v, paging, config, options.scale);
   if (options.blocks) {
-    require_cpu(check, "the argument blocks");
     bind_key_mask(check, options.key_mask, problem);
   } else {
     check.require(!options.key_mask, "key_mask is given, so blocks are needed");
@@ -65,7 +64,7 @@ void decode(const Context& context, const Tensor& q, const PagedCache& cache,
     run(context, select_params(problem, config, scratch, lists, cache.compressed));
   }
   run(context, params);
-  keep_nan_from_neighbours(context, params);
+  keep_nan_from_neighbours(context, {&params, 1});
 }
 
 }  // namespace skiptile::topk

@@ -50,25 +50,40 @@ class PackedCall {
     check_entries(check_, params);
     run(context(), PrepareParams{problem_, outputs});
     run(context(), params);
-    keep_nan_from_neighbours(context(), params);
+    keep_nan_from_neighbours(context(), {&params, 1});
   }
 
   void attention(const Tensor& out, Workspace workspace) {
     Outputs outputs = check_outputs(check_, q_, out, options_.lse);
     const Scratch scratch = claim(workspace, out, options_.lse, std::nullopt);
     outputs.saw_nan = scratch.saw_nan;
-    const int dense_queries = count_dense_queries();
-    if (dense_queries > 0) problem_.first_position = static_cast<int>(dense_end());
+    if (count_engine_queries(problem_, dense_end()) > 0) {
+      problem_.first_position = static_cast<int>(dense_end());
+    }
     const SelectParams selection = checked_selection(scratch, scratch.blocks);
     if (problem_.rows == 0) return;
-    run(context(), PrepareParams{problem_, outputs, {}, scratch.segments});
-    if (dense_queries > 0) attend_densely(outputs, scratch, dense_queries);
     const AttendParams params = attend_params(check_, problem_, outputs, scratch, scratch.blocks);
-    if (dense_queries == 0 || problem_.longest_k > problem_.first_position) {
-      choose(scratch, selection);
-      run(context(), params);
+
+    // The engine takes the first queries, and with a mask more of them.
+    const auto masked_end = lesser<int64_t>(masked_pass_end(problem_), problem_.longest_k);
+    const MaskedParams masked{engine_call(problem_, outputs, scratch, masked_end), problem_.rules,
+                              params.lists, problem_.dense_len};
+    const bool masks = masked_end > dense_end() && is_worth_masking(context(), masked);
+    AttendParams later = params;
+    if (masks) later.first_position = static_cast<int>(masked_end);
+    const auto has_queries = [](const Problem& part) {
+      return part.first_position == 0 || part.longest_k > part.first_position;
+    };
+
+    run(context(), PrepareParams{later, outputs, {}, scratch.segments});
+    if (has_queries(selection)) choose(scratch, selection);
+    if (masks) {
+      run_masked_pass(context(), masked);
+    } else if (problem_.first_position > 0 && problem_.sequences.count() > 0) {
+      run(context(), engine_call(problem_, outputs, scratch, dense_end()));
     }
-    keep_nan_from_neighbours(context(), params);
+    if (has_queries(later)) run(context(), later);
+    keep_nan_from_neighbours(context(), {&params, 1});
   }
 
  private:
@@ -122,34 +137,6 @@ class PackedCall {
   int64_t dense_end() const {
     return greater<int64_t>(problem_.rules.dense_end(),
                             problem_.longest_k < problem_.dense_len ? problem_.longest_k : 0);
-  }
-
-  // A bound on the queries of one sequence that go to the dense engine; 0 if none do. The engine
-  // spends a work item on every tile of that bound, and has no use for a decode step's few queries.
-  int count_dense_queries() const {
-    const bool lengths_known = !options_.sequences.cu_seqlens_q && !options_.sequences.cu_seqlens_k;
-    const int64_t skipped = lengths_known ? problem_.shape.keys - problem_.rows : 0;
-    const auto queries = lesser<int64_t>(dense_end() - skipped, problem_.longest_q);
-    const int64_t works = ceil_div(queries, 64) * problem_.sequences.count() * problem_.shape.heads;
-    return queries >= 64 && works <= 1 << 24 ? static_cast<int>(queries) : 0;
-  }
-
-  void attend_densely(const Outputs& outputs, const Scratch& scratch, int longest) const {
-    engine::EngineCall params{{static_cast<const engine::Inputs&>(problem_),
-                               outputs.out,
-                               static_cast<float*>(outputs.lse.data),
-                               {0, outputs.lse.head_stride, outputs.lse.token_stride}}};
-    params.mask.sequences = {
-        .count = problem_.sequences.count(),
-        .longest_queries = longest,
-        .longest_keys = static_cast<int>(lesser<int64_t>(dense_end(), problem_.shape.keys)),
-        .packed = true,
-        .reach = {-engine::kUnbounded, 1},
-        .segments = scratch.segments,
-        .kv_heads_together = problem_.shape.kv_heads};
-    params.next_job = scratch.next_job;
-    params.saw_nan = outputs.saw_nan;
-    if (problem_.sequences.count() > 0) run(context(), params);
   }
 
   Checker check_;

@@ -11,19 +11,16 @@ void check_q(const Checker& check, const Tensor& q, int rank) {
 // q and k have a batch dimension here.
 Problem checked_problem(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
                         const Config& config, std::optional<float> scale) {
-  const bool on_gpu = q.device.is_cuda();
   const int64_t head_dim = q.size(3);
-  const int widest = on_gpu ? kMaxHeadDim : engine::kMaxHeadDim;
-  check.require(head_dim > 0 && head_dim % 8 == 0 && head_dim <= widest, "q has a head_dim of ",
-                head_dim, ", but needs a multiple of 8 up to ", widest, on_gpu ? " on a GPU" : "");
+  check.require(head_dim > 0 && head_dim % 8 == 0 && head_dim <= engine::kMaxHeadDim,
+                "q has a head_dim of ", head_dim, ", but needs a multiple of 8 up to ",
+                engine::kMaxHeadDim);
   engine::check_queries(check, q);
   check.require(k.size(2) > 0 && q.size(2) % k.size(2) == 0, "k has ", k.size(2),
                 " heads, but their number must divide the ", q.size(2), " heads of q");
   check.in_range("G, the heads of q for each head of k,", q.size(2) / k.size(2), 1, kMaxGroup);
   check.in_range("block", config.block, 1, 1024);
-  check.require(!on_gpu || config.block % kPieceKeys == 0, "block is ", config.block,
-                ", but must be a multiple of 32 on a GPU");
-  check.in_range("topk", config.topk, 1, kMaxListed);
+  check.in_range("topk", config.topk, 1, kMaxTopk);
 
   Problem problem{engine::bind_inputs(check, q, k, v, scale), BlockRules(config)};
   problem.rows = static_cast<int>(q.size(0) * q.size(1));
@@ -52,6 +49,7 @@ Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, c
                  0, kMaxKeys);
   check.in_range("kv_heads times the number of queries and sequences",
                  k.size(1) * (q.size(0) + problem.sequences.count()), 0);
+  problem.host_knows_lengths = !options.sequences.cu_seqlens_q && !options.sequences.cu_seqlens_k;
   problem.longest_q = lesser(problem.sequences.longest_q(), problem.rows);
   problem.longest_k =
       static_cast<int>(lesser<int64_t>(problem.sequences.longest_k(), total_k.value_or(kMaxKeys)));
@@ -91,7 +89,6 @@ Problem paged_problem(const Checker& check, const Tensor& q, Argument k, const T
 
 void bind_key_mask(const Checker& check, const std::optional<Tensor>& key_mask, Problem& problem) {
   if (!key_mask) return;
-  require_cpu(check, "the argument key_mask");
   const Argument mask("key_mask", key_mask);
   if (problem.paged) {
     check.shaped(mask, {problem.paging.batch, problem.paging.capacity});
@@ -100,11 +97,6 @@ void bind_key_mask(const Checker& check, const std::optional<Tensor>& key_mask, 
   }
   check.dtype(mask, kBoolOnly);
   problem.key_mask = IndexView(problem.paged ? *key_mask : key_mask->unsqueezed(0));
-}
-
-void require_cpu(const Checker& check, const char* what) {
-  check.require(!check.context().device.is_cuda(), what,
-                " has no GPU kernel, and needs tensors on the CPU");
 }
 
 }  // namespace skiptile::topk

@@ -12,10 +12,10 @@ using engine::Heads;
 using engine::RowPlace;
 
 inline constexpr int kMaxGroup = 64;
-inline constexpr int kMaxHeadDim = 128;  // on a GPU; the CPU takes the engine's
-inline constexpr int kMaxListed = 512;
-inline constexpr int kMaxCpuListed = kMaxListed + 1;  // with an indexer's unfinished run
-inline constexpr int kPieceKeys = 32;  // blocks are walked in pieces of this many keys
+inline constexpr int kMaxTunedHeadDim = 128;  // wider heads take other kernels on a GPU
+inline constexpr int kMaxTopk = 512;
+inline constexpr int kMaxListed = kMaxTopk + 1;  // with an indexer's unfinished run
+inline constexpr int kPieceKeys = 32;            // blocks are walked in pieces of this many keys
 
 // Neighbouring queries of one sequence. Rows number the queries of the whole batch.
 struct QueryTile {
@@ -39,10 +39,14 @@ struct Problem : engine::Inputs {
   int group = 1;
   int longest_q = 0;
   int longest_k = 0;
-  int first_position = 0;  // earlier queries are left to the dense engine
+  bool host_knows_lengths = false;  // so that it may call tile()
+  int first_position = 0;           // earlier queries are left to the engine
   int dense_len = 0;
   Indexer indexer = Indexer::kNone;
   IndexView key_mask;  // [batch or 1, keys]
+  IndexView offsets;   // of each packed sequence's compressed keys
+  int64_t compressed_rows = 0;
+  FaultSite bad_offsets;
 
   // Tiles are found by their slot, with no table: a packed sequence's tiles start at slot
   // first_row / tile_rows + its index, which leaves at most one slot empty for each sequence.
@@ -81,6 +85,13 @@ struct Problem : engine::Inputs {
             found.k_begin};
   }
 
+  // A tile with no rows, for what a sequence's keys need.
+  SKIPTILE_HD QueryTile keys_of(int sequence) const {
+    if (paged) return {.sequence = sequence, .k_length = paging.length(sequence)};
+    const Sequence found = sequences[sequence];
+    return {.sequence = sequence, .k_length = found.k_length, .k_begin = found.k_begin};
+  }
+
   // Whether a query at that position is the sparse kernels' to answer.
   SKIPTILE_HD bool is_sparse(int position) const {
     return first_position == 0 || position >= first_position;
@@ -106,6 +117,18 @@ struct Problem : engine::Inputs {
     if (!paged) return {tensor.offset(0, tile.k_begin + position, kv_head), true};
     const auto [page, token] = paging.slot(tile.sequence, position);
     return {tensor.offset(page, token, kv_head), page >= 0};
+  }
+
+  // A packed sequence's first compressed key; or -1, after reporting it, if it lacks some. Without
+  // offsets there is one for each token, or only one sequence.
+  SKIPTILE_HD int64_t first_compressed(const QueryTile& tile) const {
+    if (!offsets.present()) return tile.k_begin;
+    const int64_t begin = offsets(tile.sequence);
+    const int64_t end = offsets(tile.sequence + 1);
+    const int needed = rules.windows_in(tile.k_length);
+    if (0 <= begin && begin <= end && end <= compressed_rows && end - begin >= needed) return begin;
+    bad_offsets.report(begin, end, needed, compressed_rows);
+    return -1;
   }
 
   // In a tensor with a row for each window. A packed sequence's rows begin at `first`.
@@ -148,8 +171,5 @@ Problem packed_problem(const Checker& check, const Tensor& q, const Tensor& k, c
 int64_t check_new_tokens(const Checker& check, const Tensor& q);
 
 void bind_key_mask(const Checker& check, const std::optional<Tensor>& key_mask, Problem& problem);
-
-// For what only the CPU back end computes.
-void require_cpu(const Checker& check, const char* what);
 
 }  // namespace skiptile::topk

@@ -21,13 +21,24 @@ Scratch::Scratch(const Problem& problem, const Config& config, Steps steps, Devi
     const int64_t rows = steps.compress ? compressed_rows(shape.keys, config) : 0;
     compressed = {cut_tensor(problem.dtype, {rows, shape.kv_heads, shape.head_dim}),
                   cut_tensor(DType::kInt32, {count + 1})};
-    select_plan = SelectPlan(problem, device);
+    select_plan = SelectPlan(problem, device, static_cast<int>(config.coarse));
     cut(scores, select_plan.chunk_items * select_plan.item_floats);
+    coarse_keys =
+        cut_tensor(problem.dtype, {1, select_plan.coarse_rows, shape.kv_heads, shape.head_dim});
   }
   if (steps.attend) {
-    attend_plan = AttendPlan(problem, device);
-    cut(partials, static_cast<int64_t>(attend_plan.bytes / sizeof(float)));
+    size_t partial_bytes = AttendPlan(problem, device).bytes;
+    if (steps.branches) {
+      for (const Branch branch : {Branch::kCompressed, Branch::kWindow}) {
+        partial_bytes = greater(partial_bytes, AttendPlan(problem, device, branch).bytes);
+      }
+      if (device.is_cuda() && !problem.paged) cut(sums, int64_t{shape.heads} * problem.rows);
+    }
+    cut(partials, static_cast<int64_t>(partial_bytes / sizeof(float)));
     if (device.is_cuda()) cut(saw_nan, 1);
+    if (device.is_cuda() && problem.paged && !steps.select) {
+      cut(bad_pages, int64_t{problem.paging.batch} * kPageParts);
+    }
   }
   if (steps.select && steps.attend) {
     blocks = cut_tensor(DType::kInt32, {shape.kv_heads, problem.rows, config.topk});
@@ -40,10 +51,7 @@ Scratch::Scratch(const Problem& problem, const Config& config, Steps steps, Devi
 void bind_rule(const Checker& check, const Config& config, Steps steps, Problem& problem) {
   check.require(config.indexer == Indexer::kNone,
                 "config has an indexer, so the blocks must come from select_indexed");
-  if (config.coarse > 1) require_cpu(check, "a config with coarse above 1");
-  if (!steps.attend || config.dense_len == 0) return;
-  require_cpu(check, "a config with a dense_len");
-  problem.dense_len = static_cast<int>(config.dense_len);
+  if (steps.attend) problem.dense_len = static_cast<int>(config.dense_len);
 }
 
 Outputs check_outputs(const Checker& check, const Tensor& q, const Tensor& out,
@@ -66,7 +74,7 @@ void check_chosen(const Checker& check, const Tensor& blocks,
 void check_offsets(const Checker& check, const SelectParams& params) {
   if (check.context().device.is_cuda()) return;
   for (int index = 0; index < params.sequences.count(); ++index) {
-    params.first_compressed(index, params.sequences[index].k_length);
+    params.first_compressed(params.keys_of(index));
   }
 }
 
@@ -76,8 +84,7 @@ Tensor check_lists(const Checker& check, const Problem& problem, const Tensor& b
   const bool is_shared = blocks.size(0) == 1;
   check.shaped({"blocks", blocks},
                {is_shared ? 1 : problem.shape.kv_heads, problem.rows, blocks.size(2)});
-  check.in_range("the number of blocks in a list", blocks.size(2), 0,
-                 blocks.device.is_cuda() ? kMaxListed : kMaxCpuListed);
+  check.in_range("the number of blocks in a list", blocks.size(2), 0, kMaxListed);
   Tensor lists = blocks;
   if (is_shared) lists.strides[0] = 0;
   return lists;
@@ -102,6 +109,9 @@ SelectParams select_params(const Problem& problem, const Config& config, const S
                       Heads(compressed)};
   params.compressed_rows = compressed.size(1);
   params.coarse = static_cast<int>(config.coarse);
+  params.coarse_rules = BlockRules(
+      {.kernel = config.kernel * config.coarse, .stride = config.stride * config.coarse});
+  params.coarse_keys = Heads(scratch.coarse_keys);
   return params;
 }
 
@@ -111,20 +121,70 @@ AttendParams attend_params(const Checker& check, const Problem& problem, const O
   return {
       problem,
       outputs,
-      scratch.attend_plan,
+      AttendPlan(problem, check.context().device),
       BlockLists(blocks),
       ceil_div(keys, problem.rules.block.value()),
       check.fault("blocks holds {} for kv head {} and row {}, but must hold -1 or one of the {} "
                   "blocks of max_seqlen_k"),
-      scratch.partials};
+      scratch.partials,
+      scratch.bad_pages};
+}
+
+// The engine spends a work item on every tile of the bound, and has no use for a decode step's few
+// queries.
+int count_engine_queries(const Problem& problem, int64_t end) {
+  const int64_t skipped = problem.host_knows_lengths ? problem.shape.keys - problem.rows : 0;
+  const auto queries = lesser<int64_t>(end - skipped, problem.longest_q);
+  const int64_t works = ceil_div(queries, 64) * problem.sequences.count() * problem.shape.heads;
+  return queries >= 64 && works <= 1 << 24 ? static_cast<int>(queries) : 0;
+}
+
+engine::EngineCall engine_call(const Problem& problem, const Outputs& outputs,
+                               const Scratch& scratch, int64_t end) {
+  engine::EngineCall call{{static_cast<const engine::Inputs&>(problem),
+                           outputs.out,
+                           static_cast<float*>(outputs.lse.data),
+                           {0, outputs.lse.head_stride, outputs.lse.token_stride}}};
+  call.mask.sequences = {.count = problem.sequences.count(),
+                         .longest_queries = count_engine_queries(problem, end),
+                         .longest_keys = static_cast<int>(lesser<int64_t>(end, problem.shape.keys)),
+                         .packed = true,
+                         .reach = {-engine::kUnbounded, 1},
+                         .segments = scratch.segments,
+                         .kv_heads_together = problem.shape.kv_heads};
+  call.next_job = scratch.next_job;
+  call.saw_nan = outputs.saw_nan;
+  return call;
+}
+
+// It does not split a tile's keys, so with few queries most multiprocessors would idle.
+bool is_worth_masking(const Context& context, const engine::EngineCall& call) {
+  constexpr int64_t kLeastPairs = 16384;
+  const engine::SequenceMask& sequences = call.mask.sequences;
+  const auto queries =
+      lesser<int64_t>(int64_t{sequences.count} * sequences.longest_queries, call.shape.queries);
+  if (!context.device.is_cuda() || queries * call.shape.heads < kLeastPairs) return false;
+#if SKIPTILE_WITH_CUDA
+  const gpu::DeviceGuard guard(context.device);
+  return can_mask(context, call);
+#else
+  return false;
+#endif
+}
+
+void run_masked_pass(const Context& context, [[maybe_unused]] const MaskedParams& params) {
+  const gpu::DeviceGuard guard(context.device);
+#if SKIPTILE_WITH_CUDA
+  launch_masked_pass(context, params);
+#endif
 }
 
 // A token that is alone in its sequence shares no product, and the CPU keeps tokens apart itself.
-void keep_nan_from_neighbours(const Context& context, const AttendParams& params) {
-  if (!context.device.is_cuda() || params.longest_q <= 1) return;
+void keep_nan_from_neighbours(const Context& context, std::span<const AttendParams> branches) {
+  if (!context.device.is_cuda() || branches[0].longest_q <= 1) return;
 #if SKIPTILE_WITH_CUDA
   const gpu::DeviceGuard guard(context.device);
-  repair_rows(context, params);
+  repair_rows(context, branches);
 #endif
 }
 

@@ -1,8 +1,8 @@
 // What the public calls share: their workspace, and the parameters of each step.
 #pragma once
 
-#include "attention/forward/forward.h"
 #include "topk/attend/attend.h"
+#include "topk/attend/masked.h"
 #include "topk/select/select.h"
 
 namespace skiptile::topk {
@@ -12,6 +12,7 @@ struct Steps {
   bool compress = false;
   bool select = false;
   bool attend = false;
+  bool branches = false;  // NSA's
 };
 
 inline constexpr Steps kSelect{.select = true};
@@ -23,8 +24,10 @@ struct Scratch {
   CompressedKeys compressed;  // the keys only where the call compresses
   SelectPlan select_plan;
   float* scores = nullptr;
-  AttendPlan attend_plan;
+  Tensor coarse_keys;
+  float* sums = nullptr;  // of NSA's first branch, on a GPU
   float* partials = nullptr;
+  int* bad_pages = nullptr;
   Tensor blocks;
   engine::Segment* segments = nullptr;
   int* next_job = nullptr;
@@ -57,6 +60,16 @@ SelectParams select_params(const Problem& problem, const Config& config, const S
 AttendParams attend_params(const Checker& check, const Problem& problem, const Outputs& outputs,
                            const Scratch& scratch, const Tensor& blocks);
 
-void keep_nan_from_neighbours(const Context& context, const AttendParams& params);
+// A bound on the queries before position `end` in one sequence of a packed batch; 0 if the engine
+// should not take them.
+int count_engine_queries(const Problem& problem, int64_t end);
+// For those queries, causal, on the segments that PrepareParams lists.
+engine::EngineCall engine_call(const Problem& problem, const Outputs& outputs,
+                               const Scratch& scratch, int64_t end);
+// Whether a masked pass can take such a call, and has enough of it to fill a GPU.
+bool is_worth_masking(const Context& context, const engine::EngineCall& call);
+void run_masked_pass(const Context& context, const MaskedParams& params);
+
+void keep_nan_from_neighbours(const Context& context, std::span<const AttendParams> branches);
 
 }  // namespace skiptile::topk

@@ -71,9 +71,6 @@ def pytest_runtest_setup(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if "device" in parameters and (reason := why_unavailable(parameters["device"])):
         pytest.skip(reason)
-    has_gpu_kernel = getattr(parameters.get("example"), "has_gpu_kernel", True)
-    if parameters.get("device", "").startswith("cuda") and not has_gpu_kernel:
-        pytest.skip("the operation has no GPU kernel")
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ class Example:
     synchronises: bool = False
     attends: bool = False  # so it has a workspace, and on a GPU takes no fp32
     always_allocates: bool = False
-    has_gpu_kernel: bool = True
 
     @property
     def is_drop_in(self):

@@ -40,13 +40,16 @@ class MiniCPMAttention(torch.nn.Module):
             0 if cache is None else cache.get_seq_length(self.layer_idx)
         )
         turns = torch.polar(torch.ones(8), torch.arange(count)[:, None] * 0.5 ** torch.arange(8))
+        turns = turns.to(hidden_states.device)
         q, k, v = (
             project(hidden_states).unflatten(2, (-1, 16))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k = (
-            torch.view_as_real(torch.complex(*x.chunk(2, 3)) * turns[position_ids, None]).flatten(3)
-            for x in (3 * q, 3 * k)
+            torch.view_as_real(torch.complex(*x.chunk(2, 3)) * turns[position_ids, None])
+            .flatten(3)
+            .to(v.dtype)
+            for x in (3 * q.float(), 3 * k.float())
         )
         if cache is not None:
             held = cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx, {})

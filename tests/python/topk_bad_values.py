@@ -88,6 +88,26 @@ def bad_decode(argument, index, value):
     return Case("topk.decode", call, arrays, {"out": out}, (argument, value))
 
 
+def bad_listed_decode(argument, index, value):
+    """The value belongs to batch entry 1, and a bad block to its first token's first kv head."""
+    case = bad_decode("lengths", 1, 150)
+    arrays = case.arrays | {"blocks": np.zeros((2, 6, 2), np.int64)}
+    arrays[argument][index] = value
+    out = np.full_like(arrays["q"], 3)
+    out[(1, 0, slice(2)) if argument == "blocks" else 1] = 0
+    return Case("topk.decode", case.call, arrays, {"out": out}, (argument, value))
+
+
+def too_few_compressed_rows():
+    """The sequences have 31 and 36 full windows."""
+    arrays, out = good_prefill("attention")
+    means = np.full((60, 2, 64), 3, np.float16)
+    gates = np.broadcast_to(np.float16([0.25, 0.25, 0.5]), (90, 4, 3)).copy()
+    arrays |= {"k_compressed": means, "v_compressed": means, "gates": gates}
+    out[40:] = 0
+    return prefill_case("nsa", arrays, out, "k_compressed", 60)
+
+
 def bad_update(argument, index, value):
     """The value belongs to batch entry 1. A bad page spoils only the windows that touch it."""
     arrays = good_cache()
@@ -151,7 +171,10 @@ def _cases():
     yield "compress_keys_above_their_bound", partial(bad_key_offsets, [0, 100, 271])
     for label, change in PAGED.items():
         yield f"decode_{label}", partial(bad_decode, *change)
+        yield f"listed_decode_{label}", partial(bad_listed_decode, *change)
         yield f"update_{label}", partial(bad_update, *change)
+    yield "listed_decode_block", partial(bad_listed_decode, "blocks", (0, 2, 1), 48)
+    yield "nsa_too_few_compressed_rows", too_few_compressed_rows
     yield "decode_fewer_keys_than_new_tokens", partial(bad_decode, "lengths", 1, 1)
     yield "update_start_negative", partial(bad_update, "starts", 1, -1)
     yield "update_start_past_the_length", partial(bad_update, "starts", 1, 151)

@@ -135,7 +135,6 @@ TOPK_EXAMPLES = [
         ),
         expect_listed,
         attends=True,
-        has_gpu_kernel=False,
     ),
     Example(
         "select_indexed",
@@ -144,7 +143,6 @@ TOPK_EXAMPLES = [
         lambda **arguments: topk.select_indexed(config=INDEXER, **arguments),
         lambda q, k: reference.indexed.select(q, k, INDEXER, len(k)),
         attends=True,
-        has_gpu_kernel=False,
     ),
     Example(
         "nsa",
@@ -153,6 +151,5 @@ TOPK_EXAMPLES = [
         lambda **arguments: topk.nsa(config=CONFIG, window=20, **arguments),
         expect_nsa,
         attends=True,
-        has_gpu_kernel=False,
     ),
 ]

@@ -2,6 +2,7 @@
 
 import hypothesis
 import numpy as np
+import torch
 from attention_helpers import (
     assert_attends,
     assert_lse,
@@ -55,6 +56,13 @@ def head_options(device):
             "scale": st.sampled_from([None, 0.2, -0.1]),
         }
     )
+
+
+def score_bound(largest_logit, config, tensor):
+    """A GPU rounds coarse keys, which moves a logit as far as fp32 would move a much larger one."""
+    if config.coarse == 1 or not getattr(tensor, "is_cuda", False):
+        return largest_logit
+    return largest_logit * torch.finfo(tensor.dtype).eps * 2**17
 
 
 def assert_selects(actual, scores, largest_logit):
@@ -172,7 +180,8 @@ def check_prefill(batch, arena, compressed=None):
     )
     blocks = arena.output("blocks", (k.shape[1], len(q), config.topk), "int32")
     topk.select(q, k, out=blocks, **given, **options)
-    close_calls = assert_selects(blocks, scores, batch.logit_bound(compressed[0]))
+    bound = score_bound(batch.logit_bound(compressed[0]), config, q)
+    close_calls = assert_selects(blocks, scores, bound)
 
     exact, largest_logit = batch.exact(to_numpy(blocks)), batch.logit_bound(batch.k)
     first, second = (arena.output("out", batch.q.shape, batch.q.dtype.name) for _ in range(2))
@@ -258,7 +267,7 @@ class Pages:
             if length:
                 means = compressed[self.compressed_slots(entry)]
                 scores = reference.topk.selection_scores(q, k, compressed=(means, [0]), **options)
-                bound = logit_bound(q[None], means, self.scale)
+                bound = score_bound(logit_bound(q[None], means, self.scale), self.config, result[0])
                 close_calls = reference.topk.close_calls(scores, self.config.topk, bound)
             own = reference.attention.Result(exact.out[entry], exact.lse[entry])
             largest_logit = logit_bound(q[None], k, self.scale)

@@ -94,6 +94,12 @@ def tiny_vision_language_model(name="Qwen3VL"):
     return model.eval().requires_grad_(False), inputs
 
 
+def assert_most_tokens_agree(actual, expected):
+    """For logits in fp16, where a close call between two blocks changes a token's altogether."""
+    errors = (actual - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
+    assert errors.quantile(0.8) < 0.02
+
+
 def random_tokens(batch, columns):
     return torch.from_numpy(np.random.randint(1, VOCABULARY, (batch, columns)))
 

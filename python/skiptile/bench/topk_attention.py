@@ -1,6 +1,7 @@
 """Benchmark cases for top-k block attention: prefill, its steps, and paged decode."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -138,8 +139,9 @@ def cases(device: str) -> Iterator[Case]:
         return f"{model.name} {tokens // 1024}k"
 
     if device == "cuda":
-        model, longest = MINICPM4, 131072
-        prefills = [(model, 1024 * length) for length in (4, 8, 16, 24, 32, 128)] + [(NSA, longest)]
+        model, longest = replace(MINICPM4, config=topk.Config.minicpm4()), 131072
+        prefills = [(model, 1024 * length) for length in (4, 8, 12, 16, 24, 32, 128)]
+        prefills += [(replace(MINICPM4, name="InfLLM-v2"), longest), (NSA, longest)]
         step_lengths, caches_by_batch = [32768, longest], {1: 16, 16: 2}
         decode_lengths = [16384, *step_lengths]
     else:

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 
 from .. import topk
-from .._tools.models import MINICPM4, MINIMAX_M3, NSA, QWEN4, TopkModel
+from .._tools.models import MINIMAX_M3, NSA, QWEN4, TopkModel
 from . import data
 from .case import Case, Method, Workload
-from .topk_attention import against_dense, attention, random_qkv
+from .topk_attention import against_dense, random_qkv
 
-_CPU_TOKENS = 16384
+_TOKENS = {"cpu": [16384], "cuda": [16384, 32768, 131072]}
 
 
 def nsa(device: str, model: TopkModel, tokens: int) -> Workload:
@@ -39,17 +39,15 @@ def indexed(device: str, model: TopkModel, tokens: int) -> Workload:
 
 
 def cases(device: str) -> Iterator[Case]:
-    if device != "cpu":
-        return  # they have no GPU kernels
-    own_rule = replace(MINICPM4, name="MiniCPM4's rule", config=topk.Config.minicpm4())
     for operation, build, model in (
-        ("attention", attention, own_rule),
         ("nsa", nsa, NSA),
         ("select_indexed", indexed, MINIMAX_M3),
         ("select_indexed", indexed, QWEN4),
     ):
-        group = replace(model, heads=model.heads // model.kv_heads, kv_heads=1)
-        variant = f"{model.name} {_CPU_TOKENS // 1024}k, one kv head"
-        variant += ", with attend" * (build is indexed)
-        workload = partial(build, device, group, _CPU_TOKENS)
-        yield Case(f"topk.{operation}", variant, workload, Method.ALTERNATING)
+        if device == "cpu":
+            model = replace(model, heads=model.heads // model.kv_heads, kv_heads=1)
+        for tokens in _TOKENS[device]:
+            variant = f"{model.name} {tokens // 1024}k" + ", one kv head" * (device == "cpu")
+            variant += ", with attend" * (build is indexed)
+            workload = partial(build, device, model, tokens)
+            yield Case(f"topk.{operation}", variant, workload, Method.ALTERNATING)

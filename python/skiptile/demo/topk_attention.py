@@ -163,8 +163,6 @@ def checks(inputs: Inputs, arrays: Arrays) -> Iterator[Check]:
     yield Check("topk.attention", "last chunk", lambda: _attention(layer(), share=7))
     yield Check("topk.update_compressed_", "shared pages", lambda: _update_compressed(layer()))
     yield Check("topk.decode", f"{_NEW_TOKENS} new tokens", lambda: _decode(layer()))
-    if arrays.device != "cpu":
-        return  # the others have no GPU kernel
     yield Check("topk.nsa", "three branches", lambda: _nsa(layer()))
     minimax, qwen = topk.Config.minimax_m3(), topk.Config.qwen4()
     yield Check("topk.select_indexed", "by logits", lambda: _select_indexed(layer(), minimax))

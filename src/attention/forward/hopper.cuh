@@ -36,6 +36,9 @@ struct HopperPlan : HopperChoice {
 
 // None if TMA cannot address k or v.
 std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCall& call);
+// For a tiling that the caller has chosen, of which `resident` blocks fit a multiprocessor.
+std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCall& call,
+                                          const HopperChoice& choice, int resident);
 
 void launch_hopper(const Context& context, const EngineCall& call, const HopperPlan& plan);
 

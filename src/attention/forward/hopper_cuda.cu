@@ -45,7 +45,13 @@ std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCa
   const int multiprocessors = gpu::device_info(context.device).multiprocessors;
   const auto choice = choose_hopper_tiling(call.shape, call.mask, multiprocessors, call.limits());
   if (!choice) return std::nullopt;
-  HopperPlan plan{*choice};
+  const HopperTiling& tiling = tilings_for(call.limits().format)[choice->tiling];
+  return plan_for_hopper(context, call, *choice, tiling.blocks_per_multiprocessor());
+}
+
+std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCall& call,
+                                          const HopperChoice& choice, int resident) {
+  HopperPlan plan{choice};
   const TileSize& tile = plan.schedule.tile;
   const int box_keys = call.paged() ? tile.key_alignment : tile.keys;
   if (!map_keys(call, box_keys, plan.maps)) return std::nullopt;
@@ -54,11 +60,8 @@ std::optional<HopperPlan> plan_for_hopper(const Context& context, const EngineCa
   const SequenceMask& sequences = call.mask.sequences;
   const bool streams_keys = plan.schedule.works == int64_t{sequences.count} * shape.kv_heads;
   // Long reads from DRAM go a little faster in fewer streams.
-  const int blocks =
-      streams_keys && sequences.longest_keys >= kLongStreamKeys
-          ? 1
-          : tilings_for(call.limits().format)[plan.tiling].blocks_per_multiprocessor();
-  plan.blocks = lesser(jobs, multiprocessors * blocks);
+  const int blocks = streams_keys && sequences.longest_keys >= kLongStreamKeys ? 1 : resident;
+  plan.blocks = lesser(jobs, gpu::device_info(context.device).multiprocessors * blocks);
   plan.params = {.jobs = jobs,
                  .box_keys = box_keys,
                  .has_query_map = !call.negate_q &&

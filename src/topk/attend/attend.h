@@ -1,17 +1,25 @@
 // Attention over each query's own list of blocks.
 #pragma once
 
+#include <span>
+
 #include "attention/plan/masks.h"
 #include "core/isa.h"
 #include "topk/problem.h"
 
 namespace skiptile::topk {
 
+// Which keys a token attends to, in the order of NSA's gates. Other calls have only the second.
+enum class Branch { kCompressed, kSelected, kWindow };
+inline constexpr int kBranches = 3;
+inline constexpr int kPageParts = 32;  // of a row of the page table, which a GPU checks apart
+
 // How a GPU divides the work. A warp holds 16 (token, head) pairs.
 struct AttendPlan {
   static constexpr int kConsumerWarps = 11;
   static constexpr int kMaxSplits = 64;
 
+  bool alone = false;  // each warp loads its one token's keys for itself
   int padded_group = 0;
   int tile_rows = 1;
   int warps = 0;     // of a block, with its loader
@@ -22,7 +30,7 @@ struct AttendPlan {
   size_t bytes = 0;
 
   AttendPlan() = default;
-  AttendPlan(const Problem& problem, Device device);
+  AttendPlan(const Problem& problem, Device device, Branch branch = Branch::kSelected);
 };
 
 // out and lse, where they are wanted.
@@ -42,6 +50,56 @@ struct AttendParams : Problem, Outputs {
   int block_limit = 0;
   FaultSite bad_block;
   float* partials = nullptr;
+  // Where no selection has checked the pages: [batch, kPageParts], not zero for a part with a bad
+  // one.
+  int* bad_pages = nullptr;
+  Branch branch = Branch::kSelected;
+  int window = 0;
+  Heads gates;  // NSA's, with a channel for each branch
+  DType gates_dtype = DType::kFloat32;
+
+  // Otherwise a token attends to all in its reach, unless its list is empty.
+  SKIPTILE_HD bool follows_lists(const QueryTile& tile) const {
+    return branch == Branch::kSelected && !is_short(tile);
+  }
+
+  // The rows of k and v that a token may see.
+  SKIPTILE_HD engine::Interval reach(int position) const {
+    const int end = greater(position + 1, 0);
+    if (branch == Branch::kCompressed) return {0, rules.windows_in(end)};
+    return {branch == Branch::kWindow ? greater(end - window, 0) : 0, end};
+  }
+
+  // A tile whose `k_begin` counts this branch's rows.
+  SKIPTILE_HD QueryTile branch_tile(int slot, int tile_rows) const {
+    QueryTile found = tile(slot, tile_rows);
+    if (branch == Branch::kCompressed && found.rows > 0) found.k_begin = first_compressed(found);
+    return found;
+  }
+
+  SKIPTILE_HD RowPlace row_place(const Heads& tensor, const QueryTile& tile, int key,
+                                 int kv_head) const {
+    if (branch != Branch::kCompressed) return key_place(tensor, tile, key, kv_head);
+    return window_place(tensor, tile.sequence, tile.k_begin, key, kv_head);
+  }
+
+  SKIPTILE_HD float gate(Branch of, const QueryTile& tile, int token, int head) const {
+    return load_float(
+        gates.data, gates_dtype,
+        query_offset(gates, tile, token, head) + static_cast<int>(of) * gates.channel_stride);
+  }
+
+  // A GPU adds NSA's branches up in `out`. The first leaves its gate to the second.
+  struct Blend {
+    float held;
+    float own;
+  };
+  SKIPTILE_HD bool blends() const { return gates.data != nullptr && branch != Branch::kCompressed; }
+  SKIPTILE_HD Blend blend(const QueryTile& tile, int token, int head) const {
+    if (tile.first_position < 0) return {1, 0};  // a padding slot's gates may hold anything
+    return {branch == Branch::kSelected ? gate(Branch::kCompressed, tile, token, head) : 1.0F,
+            gate(branch, tile, token, head)};
+  }
 
   SKIPTILE_HD bool is_entry(int64_t block) const { return block >= -1 && block < block_limit; }
 
@@ -54,7 +112,7 @@ struct AttendParams : Problem, Outputs {
 };
 
 // What a packed call does first: it reports bad offsets, clears the rows that no sequence holds,
-// and lists the queries that take every block for the dense engine.
+// and lists the queries before `first_position` for the engine.
 struct PrepareParams : Problem, Outputs {
   BlockLists chosen;
   engine::Segment* segments = nullptr;
@@ -86,7 +144,8 @@ struct PrepareParams : Problem, Outputs {
 void run_cuda(const Context& context, const AttendParams& params);
 void run_cuda(const Context& context, const PrepareParams& params);
 // On a GPU, attends anew with each row whose output holds NaN. Without `saw_nan` it reads them all.
-void repair_rows(const Context& context, const AttendParams& params);
+// Several branches are NSA's.
+void repair_rows(const Context& context, std::span<const AttendParams> branches);
 template <Isa>
 void run_cpu(const AttendParams& params);
 template <Isa>

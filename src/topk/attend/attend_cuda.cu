@@ -6,7 +6,7 @@
 #include "cuda/early_launch.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "topk/attend/block_lists.cuh"
-#include "topk/attend/merge.cuh"
+#include "topk/attend/warp_rows.cuh"
 
 namespace skiptile::topk {
 namespace {
@@ -27,7 +27,7 @@ struct Loading {
 
 struct alignas(8) PieceInfo {
   uint32_t tokens;  // a bit for each that chose it; none ends the walk
-  int first_key;
+  int first_key;    // -1 if all of it is in each token's reach
 };
 
 struct alignas(1024) Header {
@@ -109,8 +109,8 @@ __device__ __forceinline__ void prefetch_local_keys(const AttendParams& params,
 #endif
 
 template <int kColumns>
-__device__ __forceinline__ void copy_by_rows(const Block<kColumns>& block, int stage,
-                                             int first_key) {
+__device__ __forceinline__ void copy_by_rows(const Block<kColumns>& block, int stage, int first_key,
+                                             int key_end) {
   const AttendParams& params = block.params;
   const QueryTile& tile = block.tile;
   auto& operands = block.stage(stage).operands;
@@ -120,9 +120,8 @@ __device__ __forceinline__ void copy_by_rows(const Block<kColumns>& block, int s
     // Each lane looks up one row.
     const Heads& tensor = operand == 0 ? params.k : params.v;
     const int key = first_key + lane_index();
-    const RowPlace own = key <= tile.last_position()
-                             ? params.key_place(tensor, tile, key, block.kv_head)
-                             : RowPlace{};
+    const RowPlace own =
+        key < key_end ? params.row_place(tensor, tile, key, block.kv_head) : RowPlace{};
     const uint32_t existing = __ballot_sync(gpu::kAllLanes, own.exists);
     engine::load_rows<gpu::kWarpSize, 16>(
         operands[operand], tensor, params.shape.head_dim, false, lane_index(), [&](int row) {
@@ -136,25 +135,36 @@ __device__ __forceinline__ void copy_by_rows(const Block<kColumns>& block, int s
 template <int kColumns>
 __device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
   Header& header = block.header;
-  const int splits = block.params.plan.splits;
-  const int size = block.params.rules.block.value();
-  const int count = block.answers(lane_index()) ? header.list_counts[lane_index()] : 0;
-  ListMerger merger(block.list(lane_index()), count * block.split / splits,
-                    count * (block.split + 1) / splits);
-  ptx::RingPosition<> ring;
+  const AttendParams& params = block.params;
   const QueryTile tile = block.tile;
-  const int key_end = tile.last_position() + 1;
-  int index;
-  for (uint32_t tokens; merger.next(index, tokens);) {
+  const int splits = params.plan.splits;
+  const auto share = [&](int count) -> engine::Interval {
+    return {count * block.split / splits, count * (block.split + 1) / splits};
+  };
+  const int count = block.answers(lane_index()) ? header.list_counts[lane_index()] : 0;
+  ListMerger merger(block.list(lane_index()), share(count).begin, share(count).end);
+  const auto [key_begin, seen_end] = params.reach(tile.first_position);
+  const auto [seen_begin, key_end] = params.reach(tile.last_position());
+  // Without lists, the walk is over pieces.
+  const bool listed = params.follows_lists(tile);
+  const int size = listed ? params.rules.block.value() : kPieceKeys;
+  uint32_t tokens = __ballot_sync(gpu::kAllLanes, count > 0);
+  const int first_piece = key_begin / kPieceKeys;
+  const engine::Interval pieces = share(ceil_div(key_end, kPieceKeys) - first_piece);
+  const int piece_end = tokens == 0 ? 0 : first_piece + pieces.end;
+  ptx::RingPosition<> ring;
+  for (int index = first_piece + pieces.begin - 1;
+       listed ? merger.next(index, tokens) : ++index < piece_end;) {
     const int end = lesser((index + 1) * size, key_end);
 #pragma unroll 1
     for (int key = index * size; key < end; key += kPieceKeys, ring.advance(block.loading.stages)) {
+      const PieceInfo piece{tokens, key >= seen_begin && key + kPieceKeys <= seen_end ? -1 : key};
       header.empty[ring.stage].wait(ring.parity ^ 1);
 #if __CUDA_ARCH__ >= 900
       // What follows the tile's last key may be NaN, so a piece that reaches there goes row by row.
       if (block.loading.box_rows != 0 && key + kPieceKeys <= key_end) {
         if (ptx::elect_one()) {
-          header.pieces[ring.stage] = {tokens, key};
+          header.pieces[ring.stage] = piece;
           header.full[ring.stage].arrive_expecting(sizeof(Stage<kColumns>));
           if (!block.params.paged)
             copy_by_boxes<ptx::load_box>(block, ring.stage, 0,
@@ -168,8 +178,8 @@ __device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
         continue;
       }
 #endif
-      if (lane_index() == 0) header.pieces[ring.stage] = {tokens, key};
-      copy_by_rows(block, ring.stage, key);
+      if (lane_index() == 0) header.pieces[ring.stage] = piece;
+      copy_by_rows(block, ring.stage, key, key_end);
     }
   }
   header.empty[ring.stage].wait(ring.parity ^ 1);
@@ -177,6 +187,49 @@ __device__ __forceinline__ void feed_ring(const Block<kColumns>& block) {
   header.full[ring.stage].arrive_as_warp();
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
+}
+
+template <int kSteps>
+__device__ __forceinline__ void read_query_row(const AttendParams& params, const QueryTile& tile,
+                                               Pair pair, int half,
+                                               uint32_t (&queries)[kSteps][4]) {
+  const Heads& q = params.q;
+  const uint16_t* row = static_cast<const uint16_t*>(q.data) +
+                        params.query_offset(q, tile, pair.token, pair.head) +
+                        engine::first_column() * q.channel_stride;
+  const int chunks = pair.head < 0 ? 0 : params.shape.head_dim / 8;
+  const auto read_all = [&](auto read) {
+#pragma unroll
+    for (int chunk = 0; chunk < 2 * kSteps; ++chunk) {
+      queries[chunk / 2][chunk % 2 * 2 + half] = chunk < chunks ? read(8 * chunk) : 0;
+    }
+  };
+  if (q.vector_rows && !params.negate_q) {
+    return read_all([&](int column) { return *reinterpret_cast<const uint32_t*>(row + column); });
+  }
+  read_all([&](int column) {
+    const uint32_t both =
+        row[column * q.channel_stride] | uint32_t{row[(column + 1) * q.channel_stride]} << 16;
+    return params.negate_q ? both ^ 0x80008000U : both;
+  });
+}
+
+// A block would otherwise wait for memory once for its lists, again for q, and again to blend.
+__device__ __forceinline__ void prefetch_own_rows(const AttendParams& params, const QueryTile& tile,
+                                                  int kv_head) {
+  const int token = threadIdx.x / 2 / params.group;
+  const int head = kv_head * params.group + threadIdx.x / 2 % params.group;
+  const int channel = threadIdx.x % 2 * params.shape.head_dim / 2;
+  if (token >= tile.rows) return;
+  const auto prefetch = [&](const Heads& tensor, int channel, int element_bytes) {
+    const int64_t at =
+        params.query_offset(tensor, tile, token, head) + channel * tensor.channel_stride;
+    ptx::prefetch_to_l2(static_cast<const char*>(tensor.data) + at * element_bytes);
+  };
+  prefetch(params.q, channel, 2);
+  if (!params.blends()) return;
+  prefetch(params.out, channel, 2);
+  prefetch(params.gates, 0, params.gates_dtype == DType::kFloat32 ? 4 : 2);
 }
 
 template <DType kType, int kColumns>
@@ -188,7 +241,7 @@ class Consumer {
     for (int half = 0; half < 2; ++half) {
       const int pair = threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
       tokens_[half] = pair / params_.plan.padded_group;
-      read_queries(half);
+      read_query_row(params_, block.tile, pair_of(half), half, queries_);
     }
   }
 
@@ -196,7 +249,6 @@ class Consumer {
     Header& header = block_.header;
     const uint32_t own_tokens =
         __reduce_or_sync(gpu::kAllLanes, 1U << tokens_[0] | 1U << tokens_[1]);
-    const int first_position = block_.tile.first_position;
     for (ptx::RingPosition<> ring;; ring.advance(block_.loading.stages)) {
       header.full[ring.stage].wait(ring.parity);
       const PieceInfo piece = header.pieces[ring.stage];
@@ -207,102 +259,33 @@ class Consumer {
 #pragma unroll
           for (int part = 0; part < 4; ++part) a[part] = queries_[step][part];
         });
-        if ((own_tokens & ~piece.tokens) != 0 || piece.first_key + kPieceKeys - 1 > first_position)
-          hide(piece);
+        if ((own_tokens & ~piece.tokens) != 0 || piece.first_key >= 0) hide(piece);
         warp_.multiply_values(v, params_.log2_scale);
       }
       header.empty[ring.stage].arrive_as_warp();
     }
-    write_rows();
+    write_rows(params_, block_.tile, block_.split, warp_.softmax[0], warp_.sums[0],
+               [&](int half) { return pair_of(half); });
   }
 
  private:
-  // This row's head, or -1 if the row only pads.
-  __device__ __forceinline__ int head_of(int half) const {
+  __device__ __forceinline__ Pair pair_of(int half) const {
     const int pair = threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
     const int member = pair - tokens_[half] * params_.plan.padded_group;
-    return block_.answers(tokens_[half]) && member < params_.group
-               ? block_.kv_head * params_.group + member
-               : -1;
-  }
-
-  __device__ __forceinline__ void read_queries(int half) {
-    const Heads& q = params_.q;
-    const int head = head_of(half);
-    const uint16_t* row = static_cast<const uint16_t*>(q.data) +
-                          params_.query_offset(q, block_.tile, tokens_[half], head) +
-                          engine::first_column() * q.channel_stride;
-    const int chunks = head < 0 ? 0 : params_.shape.head_dim / 8;
-    const auto read_all = [&](auto read) {
-#pragma unroll
-      for (int chunk = 0; chunk < kColumns / 8; ++chunk) {
-        queries_[chunk / 2][chunk % 2 * 2 + half] = chunk < chunks ? read(8 * chunk) : 0;
-      }
-    };
-    if (q.vector_rows && !params_.negate_q) {
-      return read_all([&](int column) { return *reinterpret_cast<const uint32_t*>(row + column); });
-    }
-    read_all([&](int column) {
-      const uint32_t pair =
-          row[column * q.channel_stride] | uint32_t{row[(column + 1) * q.channel_stride]} << 16;
-      return params_.negate_q ? pair ^ 0x80008000U : pair;
-    });
+    const bool exists = block_.answers(tokens_[half]) && member < params_.group;
+    return {tokens_[half], exists ? block_.kv_head * params_.group + member : -1};
   }
 
   __device__ __forceinline__ void hide(PieceInfo piece) {
-    const int beyond = block_.tile.first_position + 1 - piece.first_key - engine::first_column();
-    const auto end = [&](int half) {
-      return piece.tokens >> tokens_[half] & 1 ? beyond + tokens_[half] : 0;
-    };
-    engine::hide_from(warp_.logits[0], {end(0), end(1)});
-  }
-
-  __device__ __forceinline__ void write_rows() {
-    engine::LogSum rows[2];
-    auto& sums = warp_.sums[0];
-    warp_.softmax[0].finish(sums, params_.log2_scale, rows);
-    engine::flag_unless_finite(sums, params_.saw_nan);
-    const int head_dim = params_.shape.head_dim;
-    const AttendPlan& plan = params_.plan;
-    const Heads& out = params_.out;
+    const auto chose = [&](int half) { return (piece.tokens >> tokens_[half] & 1) != 0; };
+    if (piece.first_key < 0) {
+      return engine::hide_from(warp_.logits[0], {chose(0) * kPieceKeys, chose(1) * kPieceKeys});
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int head = head_of(half);
-      if (head < 0) continue;
-      const auto write_all = [&](auto write) {
-#pragma unroll
-        for (int value = 2 * half; value < kColumns / 2; value += 4) {
-          const int column = engine::column_step(value);
-          if (column < head_dim)
-            write(column + engine::first_column(), sums[value], sums[value + 1]);
-        }
-      };
-      if (plan.splits > 1) {
-        const int64_t row =
-            (int64_t{block_.tile.first_row + tokens_[half]} * params_.shape.heads + head) *
-                plan.splits +
-            block_.split;
-        if (engine::first_column() == 0) partial_sums(params_)[row] = rows[half];
-        write_all([&](int column, float low, float high) {
-          *reinterpret_cast<float2*>(params_.partials + row * head_dim + column) = {low, high};
-        });
-        continue;
-      }
-      if (engine::first_column() == 0) {
-        params_.store_lse(params_.query_offset(params_.lse, block_.tile, tokens_[half], head),
-                          rows[half].log2());
-      }
-      uint16_t* row = static_cast<uint16_t*>(out.data) +
-                      params_.query_offset(out, block_.tile, tokens_[half], head);
-      write_all([&](int column, float low, float high) {
-        const uint32_t pair = gpu::pack_halves<kType>(low, high);
-        if (out.vector_rows) {
-          *reinterpret_cast<uint32_t*>(row + column) = pair;
-        } else {
-          row[column * out.channel_stride] = pair;
-          row[(column + 1) * out.channel_stride] = pair >> 16;
-        }
-      });
+      const auto [begin, end] = params_.reach(block_.tile.first_position + tokens_[half]);
+      const engine::Interval seen{begin - piece.first_key, end - piece.first_key};
+      engine::hide_outside(warp_.logits[0], half, chose(half) ? seen : engine::Interval{});
     }
   }
 
@@ -320,7 +303,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
                   const __grid_constant__ Loading loading) {
   const AttendPlan& plan = params.plan;
   const int item = blockIdx.x / plan.splits;
-  const QueryTile tile = params.tile(plan.slots - 1 - item % plan.slots, plan.tile_rows);
+  const QueryTile tile = params.branch_tile(plan.slots - 1 - item % plan.slots, plan.tile_rows);
   Header& header = gpu::shared_storage<Header>();
   const Block<kColumns> block{params, loading, header, header.tile, header.kv_head, header.split};
   const int kv_head = item / plan.slots;
@@ -345,11 +328,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 #if __CUDA_ARCH__ >= 900
   if (loading.early_boxes > 0) prefetch_local_keys<kColumns>(params, loading, tile, kv_head);
 #endif
+  prefetch_own_rows(params, tile, kv_head);
   gpu::await_previous_kernel();
   for (int token = warp; token < tile.rows; token += plan.warps) {
     if (!params.is_sparse(tile.first_position + token)) continue;
-    const int count = read_list(params, kv_head, tile.first_row + token,
-                                tile.first_position + token, block.list(token));
+    const int count = read_list(params, tile, token, kv_head, block.list(token));
     if (lane_index() == 0) block.header.list_counts[token] = count;
   }
   __syncthreads();
@@ -363,6 +346,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 // 0 where TMA cannot load the pieces. A box must not cross a page.
 int make_maps(const AttendParams& params, int columns, CUtensorMap (&maps)[2]) {
   engine::Shape shape = params.shape;
+  if (params.branch == Branch::kCompressed) {
+    if (params.paged) return 0;
+    shape.keys = static_cast<int>(params.compressed_rows);
+  }
   if (params.paged) shape.batch = params.paging.pages;
   const int rows = !params.paged || shape.keys % kPieceKeys == 0 ? kPieceKeys : 16;
   const bool usable = shape.head_dim == columns && (!params.paged || shape.keys % rows == 0) &&
@@ -377,7 +364,7 @@ void launch_attention(const Context& context, const AttendParams& params) {
   Loading loading{};
   if (gpu::use_hopper(context.device)) loading.box_rows = make_maps(params, kColumns, loading.maps);
   const int64_t items = int64_t{plan.slots} * params.shape.kv_heads;
-  if (params.paged && loading.box_rows != 0) {
+  if (params.paged && params.branch == Branch::kSelected && loading.box_rows != 0) {
     const int64_t keys = lesser<int64_t>(params.rules.local_blocks * params.rules.block.value(),
                                          kEarlyBytes / items / (4 * kColumns));
     loading.early_boxes = static_cast<int>(keys / loading.box_rows);
@@ -402,7 +389,11 @@ void launch_attention(const Context& context, const AttendParams& params) {
 }  // namespace
 
 void run_cuda(const Context& context, const AttendParams& params) {
-  (params.shape.head_dim <= 64 ? launch_attention<64> : launch_attention<128>)(context, params);
+  const auto launch = params.plan.alone             ? launch_lone_warps
+                      : params.shape.head_dim <= 64 ? launch_attention<64>
+                                                    : launch_attention<128>;
+  if (params.bad_pages != nullptr) launch_page_check(context, params);
+  launch(context, params);
   if (params.plan.splits > 1) launch_merge(context, params);
 }
 

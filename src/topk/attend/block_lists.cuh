@@ -6,7 +6,9 @@
 
 namespace skiptile::topk {
 
-inline constexpr int kNoBlock = 0xffff;
+// Blocks of whole pieces are few enough for entries of 16 bits.
+template <class Entry>
+inline constexpr Entry kNoBlock = static_cast<Entry>(-1);
 
 // A power of two, for the sorting network.
 SKIPTILE_HD int list_capacity(int count) {
@@ -19,13 +21,14 @@ SKIPTILE_HD int list_capacity(int count) {
 SKIPTILE_HD int list_pitch(int count) { return list_capacity(count) + 2; }
 
 // A bitonic sort by one warp.
-__device__ __forceinline__ void sort_list(uint16_t* list, int capacity) {
+template <class Entry>
+__device__ __forceinline__ void sort_list(Entry* list, int capacity) {
   for (int run = 2; run <= capacity; run *= 2) {
     for (int distance = run / 2; distance > 0; distance /= 2) {
       for (int at = engine::lane_index(); at < capacity; at += gpu::kWarpSize) {
         if (at & distance) continue;
-        const uint16_t first = list[at];
-        const uint16_t second = list[at + distance];
+        const Entry first = list[at];
+        const Entry second = list[at + distance];
         if ((first > second) == ((at & run) == 0)) {
           list[at] = second;
           list[at + distance] = first;
@@ -37,9 +40,15 @@ __device__ __forceinline__ void sort_list(uint16_t* list, int capacity) {
 }
 
 // A warp reads one token's list, and returns how many of its entries count. They come first, in
-// order. None count if one is out of range.
-__device__ __forceinline__ int read_list(const AttendParams& params, int kv_head, int row,
-                                         int position, uint16_t* list) {
+// order. None count if one of them, or a page, is out of range.
+template <class Entry>
+__device__ __forceinline__ int read_list(const AttendParams& params, const QueryTile& tile,
+                                         int token, int kv_head, Entry* list) {
+  static_assert(kPageParts == gpu::kWarpSize, "each lane reads one");
+  const bool has_pages = params.bad_pages == nullptr ||
+                         params.bad_pages[tile.sequence * kPageParts + engine::lane_index()] == 0;
+  const int row = tile.first_row + token;
+  const int position = tile.first_position + token;
   const int capacity = list_capacity(params.lists.count);
   const int own = position < 0 ? -1 : params.rules.block.quotient(position);
   int64_t bad = -1;
@@ -50,10 +59,10 @@ __device__ __forceinline__ int read_list(const AttendParams& params, int kv_head
         at < params.lists.count ? params.lists.entries.index(kv_head, row, at) : -1;
     if (!params.is_entry(block)) bad = block;
     const bool counts = block >= 0 && block <= own;
-    list[at] = counts ? block : kNoBlock;
+    list[at] = counts ? block : kNoBlock<Entry>;
     count += counts;
   }
-  const bool good = params.accept(bad, kv_head, row);
+  const bool good = params.accept(bad, kv_head, row) && has_pages;
   __syncwarp();
   bool sorted = true;
   for (int at = engine::lane_index(); at + 1 < capacity; at += gpu::kWarpSize)
@@ -74,7 +83,7 @@ class ListMerger {
   __device__ __forceinline__ bool next(int& block, uint32_t& lanes) {
     block = __reduce_min_sync(gpu::kAllLanes, head_);
     lanes = __ballot_sync(gpu::kAllLanes, head_ == block);
-    if (block == kNoBlock) return false;
+    if (block == kNoBlock<uint16_t>) return false;
     if (head_ == block) {
       ++at_;
       skip_repeats();
@@ -85,7 +94,7 @@ class ListMerger {
  private:
   __device__ __forceinline__ void skip_repeats() {
     while (at_ > 0 && at_ < end_ && list_[at_] == list_[at_ - 1]) ++at_;
-    head_ = at_ < end_ ? list_[at_] : kNoBlock;
+    head_ = at_ < end_ ? list_[at_] : kNoBlock<uint16_t>;
   }
 
   const uint16_t* list_;

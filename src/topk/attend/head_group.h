@@ -54,7 +54,7 @@ class HeadGroup {
   }
 
   void attend_listed() {
-    engine::Interval ranges[kMaxCpuListed];
+    engine::Interval ranges[kMaxListed];
     attend_tokens(params_.k, params_.v, ranges, listed_ranges(ranges));
   }
 

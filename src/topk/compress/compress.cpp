@@ -12,9 +12,12 @@ int64_t compressed_rows(int64_t total_k, const Config& config) {
 
 CompressParams compress_params(const Tensor& k, const Config& config, const CompressedKeys& out,
                                const SequenceTable& sequences) {
-  return {Windows(k.unsqueezed(0), out.keys.unsqueezed(0), config), sequences,
-          static_cast<int>(out.keys.size(0)), static_cast<int32_t*>(out.offsets.data),
-          out.offsets.stride(0)};
+  return {Windows(k.unsqueezed(0), out.keys.unsqueezed(0), config),
+          sequences,
+          static_cast<int>(out.keys.size(0)),
+          static_cast<int32_t*>(out.offsets.data),
+          out.offsets.stride(0),
+          static_cast<int>(out.keys.size(0))};
 }
 
 void compress_keys(const Context& context, const Tensor& k, const Config& config,

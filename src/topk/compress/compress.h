@@ -30,6 +30,7 @@ struct CompressParams : Windows {
   int rows;
   int32_t* offsets;
   int64_t offset_stride;
+  int most_offset;  // `rows`, unless the keys are the caller's and only the offsets are written
 
   SKIPTILE_HD int32_t& offset(int sequence) const { return offsets[sequence * offset_stride]; }
 

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const auto [through, total] = gpu::scan_block<int64_t>(
         inside ? params.rules.windows_in(params.sequences[index].k_length) : 0);
     // Offsets that fall can make sequences overlap, and ask for more rows than there are.
-    if (inside) params.offset(index + 1) = lesser<int64_t>(base + through, params.rows);
+    if (inside) params.offset(index + 1) = lesser<int64_t>(base + through, params.most_offset);
     base += total;
   }
 }

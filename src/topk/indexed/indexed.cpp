@@ -39,7 +39,6 @@ Problem on_rows(const Checker& check, const Tensor& q, const Tensor& k, const Co
 
 Problem indexed_problem(const Checker& check, const Tensor& q, const Tensor& k,
                         const Config& config, const IndexedOptions& options) {
-  require_cpu(check, "it");
   check_config(check, config);
   check.require(config.indexer != Indexer::kNone, "config has no indexer, but needs one");
   Problem problem = options.pages ? on_pages(check, q, k, config, options, *options.pages)
@@ -67,9 +66,9 @@ void select_indexed(const Context& context, const Tensor& q, const Tensor& k, co
                     const Tensor& blocks, Workspace workspace, const IndexedOptions& options) {
   const Checker check(kOperation, context);
   const Problem problem = indexed_problem(check, q, k, config, options);
-  const int lists = config.indexer == Indexer::kLogit ? problem.group : 1;
-  check_chosen(check, blocks, {lists, problem.rows, config.topk + (config.stride > 1 ? 1 : 0)});
   const Scratch scratch(problem, config, kSelect, q.device, workspace.data);
+  const int lists = scratch.select_plan.lists;
+  check_chosen(check, blocks, {lists, problem.rows, config.topk + (config.stride > 1 ? 1 : 0)});
   const Tensor bytes = check.workspace(workspace, scratch.bytes);
   const Pages pages = options.pages.value_or(Pages{q, q});
   check.disjoint({{"out", blocks}, {"workspace", bytes}},
@@ -93,9 +92,9 @@ void select_indexed(const Context& context, const Tensor& q, const Tensor& k, co
   if (!problem.paged) {
     PrepareParams outside{problem, {}, BlockLists(blocks)};
     outside.shape.kv_heads = lists;
-    run_on_cpu(outside);
+    run(context, outside);
   }
-  run_on_cpu(params);
+  run(context, params);
 }
 
 }  // namespace skiptile::topk

@@ -6,14 +6,7 @@
 namespace skiptile::topk {
 
 // The indexer's heads are one group, and its keys stand where compressed keys would.
-struct IndexedParams : SelectParams {
-  SKIPTILE_HD int lists() const { return indexer == Indexer::kLogit ? group : 1; }
-
-  // Without offsets there is a key for each token, or only one sequence.
-  SKIPTILE_HD int64_t first_key(const QueryTile& tile) const {
-    return offsets.present() ? first_compressed(tile.sequence, tile.k_length) : tile.k_begin;
-  }
-};
+struct IndexedParams : SelectParams {};
 
 // A query chooses among the blocks in which it sees a key of the indexer.
 struct IndexedChoice {
@@ -40,7 +33,10 @@ struct IndexedChoice {
       has_key |= is_real;
       return is_real ? score_of(key) : -kInfinity;
     });
-    if (!has_key) return kAbsent;
+    return has_key ? rank_of(rules, block, pooled) : kAbsent;
+  }
+
+  SKIPTILE_HD uint32_t rank_of(const BlockRules& rules, int block, float pooled) const {
     if (rules.is_forced(block, blocks - 1)) return kHighestRank;
     constexpr uint32_t kSign = 0x80000000;
     constexpr uint32_t kNan = 0x7f800001;
@@ -49,6 +45,7 @@ struct IndexedChoice {
   }
 };
 
+void run_cuda(const Context& context, const IndexedParams& params);
 template <Isa>
 void run_cpu(const IndexedParams& params);
 

@@ -24,7 +24,7 @@ void write_list(const IndexedParams& params, const QueryTile& tile, int list, fl
 void select_row(const IndexedParams& params, const QueryTile& tile, const QueryScratch& scratch) {
   const IndexedChoice choice(params.rules, tile.first_position);
   if (choice.blocks <= params.rules.topk) {
-    for (int list = 0; list < params.lists(); ++list) {
+    for (int list = 0; list < params.plan.lists; ++list) {
       write_list(params, tile, list, scratch.spare, [](int /*key*/) { return 0.0F; });
     }
     return;
@@ -33,7 +33,8 @@ void select_row(const IndexedParams& params, const QueryTile& tile, const QueryS
     write_list(params, tile, list, scratch.spare, [&](int key) { return scores[key]; });
   };
   const auto score = [&](const auto& take) {
-    for_each_head(params, tile, 0, params.first_key(tile), choice.visible, scratch.logits, take);
+    for_each_head(params, tile, 0, params.first_compressed(tile), choice.visible, scratch.logits,
+                  take);
   };
   if (params.indexer == Indexer::kLogit) return score(choose);
   memset(scratch.scores, 0, choice.visible * sizeof(float));

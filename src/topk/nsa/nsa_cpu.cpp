@@ -8,12 +8,10 @@ void sum_branches(const NsaParams& params, const QueryTile& tile, int kv_head) {
   HeadGroup group(params, tile, kv_head);
   Channels sums[kMaxGroup];
   for (int member = 0; member < params.group; ++member) sums[member].clear(params);
-  const auto add_gated = [&](NsaParams::Branch branch) {
+  const auto add_gated = [&](Branch branch) {
     // The gates of a padding slot may hold anything.
     for (int member = 0; member < params.group && tile.first_position >= 0; ++member) {
-      const float gate =
-          load_float(params.gates.data, params.gates_dtype,
-                     group.offset_in(params.gates, member) + branch * params.gates.channel_stride);
+      const float gate = params.gate(branch, tile, 0, kv_head * params.group + member);
       const float* result = group.finish(member).values;
       for (int at = 0; at < params.shape.head_dim; ++at)
         sums[member].values[at] += gate * result[at];
@@ -23,17 +21,17 @@ void sum_branches(const NsaParams& params, const QueryTile& tile, int kv_head) {
 
   const int end = tile.first_position + 1;
   const engine::Interval windows{0, params.rules.windows_in(end)};
-  const int64_t first = params.paged ? 0 : params.offsets(tile.sequence);
+  const int64_t first = params.first_compressed(tile);
   group.attend(params.k_compressed, params.v_compressed, &windows, 1,
                [&](const Heads& tensor, int window) {
                  return params.window_place(tensor, tile.sequence, first, window, kv_head);
                });
-  add_gated(NsaParams::kCompressed);
+  add_gated(Branch::kCompressed);
   group.attend_listed();
-  add_gated(NsaParams::kSelected);
+  add_gated(Branch::kSelected);
   const engine::Interval recent{greater(end, params.window) - params.window, end};
   group.attend_tokens(params.k_window, params.v_window, &recent, 1);
-  add_gated(NsaParams::kWindow);
+  add_gated(Branch::kWindow);
   for (int member = 0; member < params.group; ++member) group.write(member, sums[member]);
 }
 

@@ -6,6 +6,15 @@
 
 namespace skiptile::topk {
 
+// A pass's keys, divided among thread blocks.
+struct KeySplits {
+  int keys = 0;
+  int count = 0;
+
+  // At most `most` splits of each item's keys, chosen to fill whole waves of `resident` blocks.
+  static KeySplits even(int keys, int most, int items, int resident);
+};
+
 // How selection divides its work and its workspace. On a GPU an item is a tile of queries and a kv
 // head, and only one chunk of items has its scores in memory at a time.
 struct SelectPlan {
@@ -14,51 +23,40 @@ struct SelectPlan {
   static constexpr int kColumns = kWarps * kWarpColumns;
   static constexpr int kMaxKeptPairs = 64;
   static constexpr int kTileKeys = 64;
+  static constexpr int kWideTileKeys = 128;
   static constexpr int kMaxSplitKeys = 2048;
-  static constexpr int kSharedCandidates = 10240;  // more than this are ranked in the workspace
+  static constexpr int kSharedCandidates = 24064;  // that any GPU can rank in shared memory
   static constexpr int kCpuHeads = 4;              // scored at once
 
-  int pitch = 0;        // floats in a row of scores
-  int blocks = 0;       // a bound on a query's candidates
-  int group_shift = 0;  // log2 of the group, padded
-  int kept_pairs = 0;   // with few queries, the first pass keeps this many logits for each key
+  int pitch = 0;         // keys in a row of scores
+  int pooled_shift = 0;  // a score of an indexer's is the highest of 2^this keys
+  int lists = 1;         // of a token and kv head, each with its own row
+  int blocks = 0;        // a bound on a query's candidates
+  int group_shift = 0;   // log2 of the group, padded
+  int kept_pairs = 0;    // with few queries, the first pass keeps this many logits for each key
   int tile_rows = 1;
   int slots = 0;
-  int split_keys = 0;
-  int splits = 0;
+  KeySplits sums;       // of the first pass
+  KeySplits shares;     // of the second, which is an indexer's only one
+  int scores_at = 0;    // in an item's floats, after the first pass's sums
   int chunk_items = 0;  // on the CPU, workers
   int64_t item_floats = 0;
+  int64_t coarse_rows = 0;  // that a GPU averages before its first pass
 
   SelectPlan() = default;
-  SelectPlan(const Problem& problem, Device device);
+  SelectPlan(const Problem& problem, Device device, int coarse = 1);
+
+  // For a GPU's chunk that begins at `first_item`. Shorter rows leave room for more items.
+  SelectPlan for_chunk(const Problem& problem, int first_item) const;
 
   SKIPTILE_HD int columns() const { return kept_pairs > 0 ? kept_pairs : kColumns; }
-};
+  SKIPTILE_HD int row_floats() const { return pitch >> pooled_shift; }
+  // The longest items come first.
+  SKIPTILE_HD int slot_of(int item, int kv_heads) const { return slots - 1 - item / kv_heads; }
 
-struct SelectParams : Problem {
-  SelectPlan plan;
-  float* scratch = nullptr;
-  BlockLists out;
-  Heads compressed;
-  IndexView offsets;  // of each packed sequence's compressed keys
-  int64_t compressed_rows = 0;
-  FaultSite bad_offsets;
-  int coarse = 1;
-
-  // A packed sequence's first compressed key; or -1, after reporting it, if it lacks some.
-  SKIPTILE_HD int64_t first_compressed(int sequence, int k_length) const {
-    if (paged) return 0;
-    const int64_t begin = offsets(sequence);
-    const int64_t end = offsets(sequence + 1);
-    const int needed = rules.windows_in(k_length);
-    if (0 <= begin && begin <= end && end <= compressed_rows && end - begin >= needed) return begin;
-    bad_offsets.report(begin, end, needed, compressed_rows);
-    return -1;
-  }
-
-  SKIPTILE_HD RowPlace compressed_place(int sequence, int64_t first, int key, int kv_head) const {
-    return window_place(compressed, sequence, first, key, kv_head);
-  }
+ private:
+  void size_rows(const Problem& problem, int keys);
+  int64_t token_floats() const;
 };
 
 // What a query that cannot take every block chooses from: the blocks between the forced ones.
@@ -101,6 +99,48 @@ struct Choice {
   }
 };
 
+struct SelectParams : Problem {
+  SelectPlan plan;
+  float* scratch = nullptr;
+  BlockLists out;
+  Heads compressed;
+  // The first pass sums over coarse keys, whose windows are `coarse` times as long and far apart.
+  int coarse = 1;
+  BlockRules coarse_rules;
+  Heads coarse_keys;            // if the plan has rows for them
+  const float* sums = nullptr;  // natural logarithms [heads, rows], in place of a first pass
+
+  // A query of a short sequence chooses as the last one does that takes every block.
+  SKIPTILE_HD Choice choice(const QueryTile& tile, int token) const {
+    const int position = tile.first_position + token;
+    if (!is_short(tile)) return {rules, position};
+    return {rules, static_cast<int>(lesser<int64_t>(position, rules.dense_end() - 1))};
+  }
+
+  // The keys that a token needs from the first pass, and from the second.
+  SKIPTILE_HD int summed_keys(const QueryTile& tile, int token) const {
+    if (!choice(tile, token).needs_scores()) return 0;
+    return coarse_rules.windows_in(tile.first_position + token + 1);
+  }
+  SKIPTILE_HD int scored_keys(const QueryTile& tile, int token) const {
+    if (indexer != Indexer::kNone) {
+      const int visible = rules.windows_in(tile.first_position + token + 1);
+      return visible > rules.topk * rules.step ? visible : 0;
+    }
+    const Choice found = choice(tile, token);
+    return found.needs_scores() ? found.pooled_keys(rules) : 0;
+  }
+
+  SKIPTILE_HD int64_t first_coarse(const QueryTile& tile) const {
+    if (paged) return int64_t{tile.sequence} * coarse_rules.windows_in(paging.capacity);
+    return coarse_rules.stride.quotient(static_cast<int>(tile.k_begin));
+  }
+
+  SKIPTILE_HD RowPlace compressed_place(int sequence, int64_t first, int key, int kv_head) const {
+    return window_place(compressed, sequence, first, key, kv_head);
+  }
+};
+
 inline constexpr uint32_t kHighestRank = 0xfffffffe;  // so that a search's range fits 32 bits
 
 // A rank that at least `wanted` candidates reach and at most `wanted` exceed. count(rank) is how
@@ -124,8 +164,5 @@ SKIPTILE_HD uint32_t find_threshold(uint32_t lowest, uint32_t highest, int wante
 void run_cuda(const Context& context, const SelectParams& params);
 template <Isa>
 void run_cpu(const SelectParams& params);
-
-// The last step of run_cuda(), for `items` items from `first_item` on.
-void launch_choice(const Context& context, const SelectParams& params, int first_item, int items);
 
 }  // namespace skiptile::topk

@@ -41,8 +41,8 @@ void select_row(const SelectParams& params, const QueryTile& tile, int kv_head,
 
   const int visible = choice.visible;
   memset(scratch.scores, 0, visible * sizeof(float));
-  for_each_head(params, tile, kv_head, params.first_compressed(tile.sequence, tile.k_length),
-                visible, scratch.logits, [&](int /*head*/, float* logits) {
+  for_each_head(params, tile, kv_head, params.first_compressed(tile), visible, scratch.logits,
+                [&](int /*head*/, float* logits) {
                   const float share = weigh(params, logits, visible, scratch.spare);
                   for (int key = 0; key < visible; ++key)
                     scratch.scores[key] += logits[key] * share;

@@ -27,7 +27,7 @@ struct Storage {
 
 // The first pass. Each thread keeps an origin of its own for each slot, and moves it lazily.
 struct SumPass {
-  static constexpr bool kNeedsSums = false;
+  static constexpr Pass kPass = Pass::kSums;
   static constexpr float kHeadroom = 40;
 
   float origins[kSlots];
@@ -35,7 +35,7 @@ struct SumPass {
   int seen_by_all;
 
   __device__ SumPass(const SelectParams& params, const Place& place, const float*)
-      : seen_by_all(params.rules.windows_in(place.tile.first_position + 1)) {
+      : seen_by_all(params.coarse_rules.windows_in(place.tile.first_position + 1)) {
 #pragma unroll
     for (float& origin : origins) origin = -FLT_MAX;
   }
@@ -90,7 +90,7 @@ struct SumPass {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const int token = (first_pair() + slot) >> params.plan.group_shift;
-      const int visible = params.rules.windows_in(place.tile.first_position + token + 1);
+      const int visible = params.coarse_rules.windows_in(place.tile.first_position + token + 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (first_key + engine::row_of_half(half) >= visible)
@@ -101,12 +101,12 @@ struct SumPass {
 };
 
 struct ScorePass : Shares {
-  static constexpr bool kNeedsSums = true;
+  static constexpr Pass kPass = Pass::kShares;
 
   __device__ ScorePass(const SelectParams&, const Place&, const float* log2_sums)
       : Shares(log2_sums, topk::first_pair()) {}
   __device__ __forceinline__ void take(const SelectParams& params, const Place& place,
-                                       int first_key, const Logits& logits) const {
+                                       int first_key, Logits& logits) const {
     with_token_slots(params.plan,
                      [&](auto heads) { store<heads.value>(params, place, first_key, logits); });
   }
@@ -114,21 +114,21 @@ struct ScorePass : Shares {
 };
 
 // The grid counts (item of the chunk, split of the keys).
-template <DType kType, int kColumns, class Pass>
+template <DType kType, int kColumns, class Sink>
 __global__ void __launch_bounds__(kThreads, 2)
     score_keys(const __grid_constant__ SelectParams params, const int first_item) {
   using Tile = gpu::SwizzledTile<kTileKeys, kColumns>;
   auto& shared = gpu::shared_storage<Storage<kColumns>>();
   const int warp = threadIdx.x / gpu::kWarpSize;
   const int lane = lane_index();
-  const Place place = Place::of(params, first_item, blockIdx.x);
-  const QueryTile& tile = place.tile;
-  const engine::Interval keys = place.keys(params, Pass::kNeedsSums);
+  constexpr bool kNeedsSums = Sink::kPass == Pass::kShares;
+  const Place place = Place::of(params, first_item, Sink::kPass, blockIdx.x);
+  const engine::Interval keys = place.keys(params, Sink::kPass);
   const int begin = keys.begin;
   const int end = keys.end;
   if (begin >= end) return;
-  const int64_t first_compressed = params.first_compressed(tile.sequence, tile.k_length);
-  if (first_compressed < 0) return;
+  const PassKeys source(params, place.tile, Sink::kPass);
+  if (source.first < 0) return;
 
   if (threadIdx.x == 0) shared.place = place;
 
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto start_tile = [&](int index) {
     if (index < tiles) {
       const int64_t* offsets = shared.key_offsets + index * kTileKeys;
-      engine::load_rows<kThreads, 8>(shared.ring[index % kStages], params.compressed,
+      engine::load_rows<kThreads, 8>(shared.ring[index % kStages], source.tensor(params),
                                      params.shape.head_dim, false, threadIdx.x, [&](int row) {
                                        const bool exists = offsets[row] != kNoKey;
                                        return RowPlace{exists ? offsets[row] : 0, exists};
@@ -158,11 +158,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   // All the look-ups in the page table go out together, and none is left for the loop.
 #pragma unroll 4
   for (int row = threadIdx.x; row < tiles * kTileKeys; row += kThreads) {
-    const RowPlace key = params.compressed_place(tile.sequence, first_compressed,
-                                                 lesser(begin + row, end - 1), place.kv_head);
+    const RowPlace key = source.row(params, place, lesser(begin + row, end - 1));
     shared.key_offsets[row] = key.exists && begin + row < end ? key.offset : kNoKey;
   }
-  if (Pass::kNeedsSums) merge_sums(params, place, shared.log2_sums);
+  if (kNeedsSums) merge_sums(params, place, shared.log2_sums);
   ptx::wait_for_copies<0>();
   __syncthreads();
   uint32_t queries[kColumns / 16][kWarpColumns / 4];
@@ -176,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                          Tile::along(q_at, step) + 16 * group * Tile::kRowBytes);
     }
   }
-  Pass pass(params, place, shared.log2_sums);
+  Sink pass(params, place, shared.log2_sums);
   __syncthreads();
 #pragma unroll 1
   for (int index = 0; index < kStages - 1; ++index) start_tile(index);
@@ -200,38 +199,43 @@ __global__ void __launch_bounds__(kThreads, 2)
           ptx::mma<kType>(logits + 4 * group, parts, queries[step] + 2 * group);
         }
       }
-      pass.take(params, Pass::kNeedsSums ? place : shared.place, begin + index * kTileKeys + row,
-                logits);
+      pass.take(params, kNeedsSums ? place : shared.place, begin + index * kTileKeys + row, logits);
     }
   }
   pass.finish(shared.place);
 }
 
-template <int kColumns>
-void launch_passes(const Context& context, const SelectParams& params, int first_item, int items) {
-  const gpu::LaunchShape shape{gpu::grid_size(int64_t{items} * params.plan.splits), kThreads,
-                               sizeof(Storage<kColumns>)};
+template <class Sink>
+void launch_pass(const Context& context, SelectParams& params, int first_item) {
+  if (try_hopper_pass(context, params, Sink::kPass, first_item)) return;
+  if (params.shape.head_dim > kMaxTunedHeadDim) {
+    return launch_row_pass(context, params, Sink::kPass, first_item);
+  }
+  const SelectPlan& plan = params.plan;
+  const int splits = (Sink::kPass == Pass::kSums ? plan.sums : plan.shares).count;
+  const bool narrow = params.shape.head_dim <= 64;
+  const gpu::LaunchShape shape{gpu::grid_size(int64_t{plan.chunk_items} * splits), kThreads,
+                               narrow ? sizeof(Storage<64>) : sizeof(Storage<128>)};
   with_half_type(params.dtype, [&](auto type) {
-    gpu::launch(context, score_keys<type.value, kColumns, SumPass>, shape, params, first_item);
-    gpu::launch(context, score_keys<type.value, kColumns, ScorePass>, shape, params, first_item);
+    gpu::launch(context,
+                narrow ? score_keys<type.value, 64, Sink> : score_keys<type.value, 128, Sink>,
+                shape, params, first_item);
   });
 }
 
 }  // namespace
 
 void run_cuda(const Context& context, const SelectParams& params) {
-  const int all_items = params.plan.slots * params.shape.kv_heads;
-  for (int first = 0; first < all_items;) {
-    const int items = lesser(params.plan.chunk_items, all_items - first);
-    if (params.plan.kept_pairs > 0) {
-      launch_few_query_passes(context, params, first, items);
-    } else if (params.plan.splits > 0 && !try_hopper_passes(context, params, first, items)) {
-      (params.shape.head_dim <= 64 ? launch_passes<64> : launch_passes<128>)(context, params, first,
-                                                                             items);
+  if (params.plan.coarse_rows > 0) launch_coarse_keys(context, params);
+  for_each_chunk(params, [&](SelectParams& chunk, int first) {
+    if (chunk.plan.kept_pairs > 0) {
+      launch_few_query_passes(context, chunk, first);
+    } else if (chunk.plan.pitch > 0) {
+      if (chunk.sums == nullptr) launch_pass<SumPass>(context, chunk, first);
+      launch_pass<ScorePass>(context, chunk, first);
     }
-    launch_choice(context, params, first, items);
-    first += items;
-  }
+    launch_choice(context, chunk, first);
+  });
 }
 
 }  // namespace skiptile::topk

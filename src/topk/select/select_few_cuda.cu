@@ -11,7 +11,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * gpu::kWarpSize;
 constexpr int kMaxStacks = SelectPlan::kMaxKeptPairs / 16;
-constexpr int kLaneChunks = kMaxHeadDim / 32;  // four lanes share a row, in chunks of 8 channels
+constexpr int kLaneChunks = kMaxTunedHeadDim / 32;  // four lanes share a row, 8 channels at a time
 constexpr int kWarpKeys = gpu::kWarpSize;
 constexpr int kThreadKeys = 4;  // in the second pass
 
@@ -127,11 +127,14 @@ __global__ void __launch_bounds__(kThreads, kVectors ? 4 : 2)
   __shared__ LogSum sums[kMaxStacks][2][kThreads];  // here to leave the registers to the keys
   const int pairs = params.plan.kept_pairs;
   gpu::let_next_kernel_start();
-  const Place place = Place::of(params, first_item, blockIdx.x);
-  const engine::Interval split = place.keys(params, false);
+  // It takes every key, even where the sums are over coarse ones.
+  const Place place = Place::of(params, first_item, Pass::kShares, blockIdx.x);
+  if (place.all_keys(params, Pass::kSums) == 0) return;
+  const int size = params.plan.shares.keys;
+  const int visible = params.rules.windows_in(place.tile.last_position() + 1);
+  const engine::Interval split{place.split * size, lesser((place.split + 1) * size, visible)};
   if (split.begin >= split.end) return;
-  const int64_t first_compressed =
-      params.first_compressed(place.tile.sequence, place.tile.k_length);
+  const int64_t first_compressed = params.first_compressed(place.tile);
   if (first_compressed < 0) return;
 
   const auto look_up = [&](int first_key) {
@@ -154,6 +157,7 @@ __global__ void __launch_bounds__(kThreads, kVectors ? 4 : 2)
       float logits[kWarpKeys / 2] = {};
       keys.multiply<kType>(queries, stack, logits);
       keep_and_hide(params, place, stack, first_key, logits);
+      if (params.coarse > 1) continue;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         sums[stack][half][threadIdx.x].add_all<kWarpKeys / 4>(
@@ -163,11 +167,52 @@ __global__ void __launch_bounds__(kThreads, kVectors ? 4 : 2)
   }
   __syncthreads();
   const int pair = threadIdx.x;
-  if (pair >= pairs) return;
+  if (pair >= pairs || params.coarse > 1) return;
   const LogSum* parts = sums[pair / 16][pair / 8 % 2] + pair % 8 * 4;
   LogSum sum = LogSum::empty();
   sum.add_all<4 * kWarps>([&](int at) { return parts[at / 4 * gpu::kWarpSize + at % 4].log2(); });
   place.partial_sums[place.split * pairs + pair] = sum.log2();
+}
+
+// The first pass's sums, where they are over coarse keys: the logit of a mean is the mean of the
+// logits. The grid's x counts (item of the chunk, split of those keys), and its y the pairs.
+__global__ void __launch_bounds__(kThreads, 8)
+    sum_coarse_logits(const __grid_constant__ SelectParams params, const int first_item) {
+  constexpr int kBatch = 4;  // whose loads go out together
+  __shared__ LogSum parts[kWarps];
+  const SelectPlan& plan = params.plan;
+  gpu::let_next_kernel_start();
+  const Place place = Place::of(params, first_item, Pass::kSums, blockIdx.x);
+  const int pair = blockIdx.y;
+  const int token = pair >> plan.group_shift;
+  const engine::Interval split = place.keys(params, Pass::kSums);
+  const int end = lesser(split.end, params.summed_keys(place.tile, token));
+  gpu::await_previous_kernel();
+  if (split.size() <= 0 || token >= place.tile.rows) return;
+
+  const float* logits = kept_logits(plan, place, pair);
+  const float scale = params.log2_scale / params.coarse;
+  LogSum sum = LogSum::empty();
+  for (int first = split.begin + threadIdx.x; first < end; first += kBatch * kThreads) {
+    float totals[kBatch] = {};
+#pragma unroll 4
+    for (int part = 0; part < params.coarse; ++part) {
+#pragma unroll
+      for (int at = 0; at < kBatch; ++at) {
+        const int key = lesser(first + at * kThreads, end - 1);
+        totals[at] += logits[key * params.coarse + part * params.rules.overlap];
+      }
+    }
+    sum.add_all<kBatch>([&](int at) {
+      return first + at * kThreads < end ? exponent_of(totals[at], scale) : -kInfinity;
+    });
+  }
+  sum.add_lanes<1, gpu::kWarpSize>();
+  if (lane_index() == 0) parts[threadIdx.x / gpu::kWarpSize] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int warp = 1; warp < kWarps; ++warp) sum.add(parts[warp]);
+  place.partial_sums[place.split * plan.kept_pairs + pair] = sum.log2();
 }
 
 // Eight lanes merge one pair's splits.
@@ -187,11 +232,9 @@ __global__ void __launch_bounds__(kThreads, 4)
   __shared__ float log2_sums[kMaxGroup];
   const SelectPlan& plan = params.plan;
   gpu::let_next_kernel_start();
-  const Place place = Place::of(params, first_item, blockIdx.x / plan.tile_rows * plan.splits);
+  const Place place = Place::of(params, first_item, blockIdx.x / plan.tile_rows);
   const int token = blockIdx.x % plan.tile_rows;
-  const Choice choice(params.rules, place.tile.first_position + token);
-  const int end =
-      token < place.tile.rows && choice.needs_scores() ? choice.pooled_keys(params.rules) : 0;
+  const int end = token < place.tile.rows ? params.scored_keys(place.tile, token) : 0;
   const int first_key = blockIdx.y * kThreads * kThreadKeys;
   const int key = first_key + threadIdx.x * kThreadKeys;
   gpu::await_previous_kernel();
@@ -218,7 +261,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
       for (int at = 0; at < kThreadKeys; ++at) {
         scores[at] +=
-            fast_exp2(exponent_of(logits[head][at], params.log2_scale) - log2_sums[first + head]);
+            share_in(exponent_of(logits[head][at], params.log2_scale), log2_sums[first + head]);
       }
     }
   }
@@ -227,15 +270,20 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 }  // namespace
 
-void launch_few_query_passes(const Context& context, const SelectParams& params, int first_item,
-                             int items) {
+void launch_few_query_passes(const Context& context, const SelectParams& params, int first_item) {
   const SelectPlan& plan = params.plan;
+  const int items = plan.chunk_items;
   with_half_type(params.dtype, [&](auto type) {
     gpu::launch(context,
                 params.compressed.vector_rows ? keep_logits<type.value, true>
                                               : keep_logits<type.value, false>,
-                {gpu::grid_size(int64_t{items} * plan.splits), kThreads}, params, first_item);
+                {gpu::grid_size(int64_t{items} * plan.shares.count), kThreads}, params, first_item);
   });
+  if (params.coarse > 1) {
+    const dim3 grid(gpu::grid_size(int64_t{items} * plan.sums.count),
+                    plan.tile_rows << plan.group_shift);
+    gpu::launch_chained(context, true, sum_coarse_logits, {grid, kThreads}, params, first_item);
+  }
   const dim3 grid(items * plan.tile_rows, ceil_div(plan.pitch, kThreads * kThreadKeys));
   gpu::launch_chained(context, true, sum_shares, {grid, kThreads}, params, first_item);
 }

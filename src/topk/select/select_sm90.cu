@@ -1,92 +1,23 @@
-// The two passes over a packed batch's compressed keys, with wgmma and TMA. A block has two
-// warpgroups and no producer. Two blocks share a multiprocessor, so while one warpgroup
-// exponentiates, another has a product ready.
+// The passes over a packed batch's keys, with wgmma and TMA. There is no producer. Four warpgroups
+// share a multiprocessor, so while one exponentiates, another has a product ready.
 #include "attention/forward/key_map.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/tma.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "topk/select/key_ring.cuh"
 #include "topk/select/score_passes.cuh"
 
 namespace skiptile::topk {
 namespace {
 
-constexpr int kThreads = 2 * ptx::kWarpgroupThreads;
 constexpr int kPairs = SelectPlan::kColumns;  // of an item
-constexpr int kStages = 3;
+constexpr int kRowKeys = SelectPlan::kWideTileKeys;
+constexpr int kRowThreads = 4 * ptx::kWarpgroupThreads;
+constexpr int kColumnKeys = SelectPlan::kTileKeys;
+constexpr int kColumnThreads = 2 * ptx::kWarpgroupThreads;
 
-// Tiles of one split's keys. The first warp refills the stage before the one that it has just used.
-template <int kKeys, int kColumns>
-class KeyRing {
- public:
-  using Tile = gpu::SwizzledTile<kKeys, kColumns>;
+using RowLogits = float[kRowKeys / 2];
 
-  struct Barriers {
-    ptx::Barrier full[kStages];
-    ptx::Barrier empty[kStages];
-  };
-
-  // The block must synchronise before it uses the ring.
-  __device__ KeyRing(Tile* stages, Barriers& barriers, const CUtensorMap& map, int first_row,
-                     int kv_head, int keys)
-      : stages_(stages),
-        barriers_(barriers),
-        map_(map),
-        first_row_(first_row),
-        kv_head_(kv_head),
-        tiles_(ceil_div(keys, kKeys)) {
-    if (threadIdx.x != 0) return;
-    for (int stage = 0; stage < kStages; ++stage) {
-      barriers.full[stage].init(1);
-      barriers.empty[stage].init(kThreads / gpu::kWarpSize);
-    }
-    ptx::fence_for_async_reads();
-    for (int tile = 0; tile < lesser(kStages - 1, tiles_); ++tile) load(tile, tile);
-  }
-
-  // multiply(descriptor) issues the products with a tile, and use(tile) takes their results.
-  template <class Multiply, class Use>
-  __device__ __forceinline__ void walk(Multiply multiply, Use use) {
-    ptx::RingPosition<kStages> reading;
-#pragma unroll 1
-    for (int tile = 0; tile < tiles_; ++tile, reading.advance()) {
-      barriers_.full[reading.stage].wait(reading.parity);
-      ptx::wgmma_fence();
-      multiply(ptx::MatrixDescriptor(ptx::shared_address(stages_ + reading.stage)));
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      barriers_.empty[reading.stage].arrive_as_warp();
-      if (threadIdx.x < gpu::kWarpSize && tile + kStages - 1 < tiles_) {
-        const bool wraps = reading.stage == 0;
-        const int before = wraps ? kStages - 1 : reading.stage - 1;
-        barriers_.empty[before].wait(reading.parity ^ wraps);
-        if (ptx::elect_one()) load(tile + kStages - 1, before);
-        __syncwarp();
-      }
-      use(tile);
-    }
-  }
-
- private:
-  __device__ __forceinline__ void load(int tile, int stage) {
-    ptx::Barrier& full = barriers_.full[stage];
-    full.arrive_expecting(sizeof(Tile));
-#pragma unroll
-    for (int panel = 0; panel < kColumns / Tile::kPanelColumns; ++panel) {
-      ptx::load_box(ptx::shared_address(stages_ + stage) + panel * Tile::kPanelBytes, map_, full,
-                    panel * Tile::kPanelColumns, first_row_ + tile * kKeys, kv_head_, 0);
-    }
-  }
-
-  Tile* stages_;
-  Barriers& barriers_;
-  const CUtensorMap& map_;
-  int first_row_;
-  int kv_head_;
-  int tiles_;
-};
-
-template <int kRows, int kColumns, class PairOf>
-__device__ __forceinline__ void start_queries(gpu::SwizzledTile<kRows, kColumns>& tile,
+template <int kThreads, int kColumns, class PairOf>
+__device__ __forceinline__ void start_queries(gpu::SwizzledTile<kPairs, kColumns>& tile,
                                               const SelectParams& params, const Place& place,
                                               PairOf pair_of) {
   engine::load_rows<kThreads, 2>(tile, params.q, kColumns, params.negate_q, threadIdx.x,
@@ -94,55 +25,125 @@ __device__ __forceinline__ void start_queries(gpu::SwizzledTile<kRows, kColumns>
   ptx::commit_copies();
 }
 
+__device__ __forceinline__ int pair_in_row(int half) {
+  return threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
+}
+
+// The first pass: attention without V.
+struct SumOfExponentials {
+  static constexpr Pass kPass = Pass::kSums;
+  engine::OnlineSoftmax<DType::kBFloat16> softmax;  // no weight is rounded, so any range will do
+
+  __device__ SumOfExponentials(const SelectParams&, const Place&) {}
+
+  __device__ __forceinline__ void take(const SelectParams& params, int, RowLogits& logits) {
+    softmax.weigh(logits, params.log2_scale);
+  }
+
+  __device__ __forceinline__ void finish(const SelectParams& params, const Place& place) {
+    float no_output[4] = {};
+    LogSum rows[2];
+    softmax.finish(no_output, params.log2_scale, rows);
+    if (engine::first_column() != 0) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      place.partial_sums[place.split * kPairs + pair_in_row(half)] = rows[half].log2();
+    }
+  }
+};
+
+// An indexer's highest logit among each 64 or 128 keys. Of the four lanes that share two rows,
+// each ends with one row and one half of the tile.
+struct HighestLogits {
+  static constexpr Pass kPass = Pass::kShares;
+  float* scores = nullptr;
+
+  __device__ HighestLogits(const SelectParams& params, const Place& place) {
+    const SelectPlan& plan = params.plan;
+    const int token = pair_in_row(lane_index() % 2) >> plan.group_shift;
+    const int list = pair_in_row(lane_index() % 2) - (token << plan.group_shift);
+    if (token < place.tile.rows && list < plan.lists) {
+      scores = place.scores + (token * plan.lists + list) * plan.row_floats();
+    }
+  }
+
+  __device__ __forceinline__ void take(const SelectParams& params, int key, RowLogits& logits) {
+    constexpr int kPart = kRowKeys / 4;  // of the values
+    const auto trade = [](bool keeps_second, float first, float second, int distance) {
+      const float theirs = __shfl_xor_sync(gpu::kAllLanes, keeps_second ? first : second, distance);
+      return max_keeping_nan(keeps_second ? second : first, theirs);
+    };
+    float parts[2];
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      float rows[2] = {-kInfinity, -kInfinity};
+#pragma unroll
+      for (int value = 0; value < kPart; ++value) {
+        float& row = rows[engine::half_of(value)];
+        row = max_keeping_nan(row, logits[part * kPart + value]);
+      }
+      parts[part] = trade(lane_index() % 2 != 0, rows[0], rows[1], 1);
+    }
+    const int shift = params.plan.pooled_shift;
+    if (1 << shift == kRowKeys) parts[0] = parts[1] = max_keeping_nan(parts[0], parts[1]);
+    const int part = lane_index() / 2 % 2;
+    const float highest = trade(part != 0, parts[0], parts[1], 2);
+    if (scores != nullptr) scores[(key + part * (kRowKeys / 2)) >> shift] = highest;
+  }
+
+  __device__ void finish(const SelectParams&, const Place&) {}
+};
+
 template <int kColumns>
-struct SumStorage {
-  using Ring = KeyRing<128, kColumns>;
-  typename Ring::Tile stages[kStages];  // the queries pass through the last
+struct RowStorage {
+  static constexpr int kStages = 6;
+  using Ring =
+      KeyRing<kRowKeys, kColumns, kRowThreads / gpu::kWarpSize, kStages, kPairs / kRowKeys>;
+  typename Ring::Tile stages[kStages];  // the queries pass through the last two
   typename Ring::Barriers barriers;
 };
 
-// Attention without V: a warpgroup keeps 64 pairs in registers. Two blocks share an item's pairs.
-template <DType kType, int kColumns>
-__global__ void __launch_bounds__(kThreads, 2)
-    sum_exponentials(const __grid_constant__ SelectParams params,
-                     const __grid_constant__ CUtensorMap map, const int first_item) {
-  using Ring = typename SumStorage<kColumns>::Ring;
-  using Tile = typename Ring::Tile;
-  constexpr int kKeys = 128;
-  auto& shared = gpu::shared_storage<SumStorage<kColumns>>();
-  const Place place = Place::of(params, first_item, blockIdx.x / 2);
-  const engine::Interval keys = place.keys(params, false);
+// A warpgroup keeps 64 pairs in registers, as the rows of its products. With fewer than four in a
+// block, L2 could not deliver the keys.
+template <DType kType, int kColumns, class Sink>
+__global__ void __launch_bounds__(kRowThreads, 1)
+    reduce_rows(const __grid_constant__ SelectParams params,
+                const __grid_constant__ CUtensorMap map, const int first_item) {
+  using Storage = RowStorage<kColumns>;
+  using Tile = typename Storage::Ring::Tile;
+  using QueryTileData = gpu::SwizzledTile<kPairs, kColumns>;
+  auto& shared = gpu::shared_storage<Storage>();
+  const Place place = Place::of(params, first_item, Sink::kPass, blockIdx.x);
+  const engine::Interval keys = place.keys(params, Sink::kPass);
   if (keys.size() <= 0) return;
-  const int64_t first_row = params.first_compressed(place.tile.sequence, place.tile.k_length);
+  const int64_t first_row = PassKeys(params, place.tile, Sink::kPass).first;
   if (first_row < 0) return;
-  Ring ring(shared.stages, shared.barriers, map, first_row + keys.begin, place.kv_head,
-            keys.size());
+  typename Storage::Ring ring(shared.stages, shared.barriers, map, first_row + keys.begin,
+                              place.kv_head, keys.size());
 
-  const int block_pair = blockIdx.x % 2 * (kPairs / 2);
-  const int warp_row = threadIdx.x / gpu::kWarpSize * 16;
-  start_queries(shared.stages[kStages - 1], params, place,
-                [&](int row) { return block_pair + row; });
+  auto& query_tile = reinterpret_cast<QueryTileData&>(shared.stages[Storage::kStages - 2]);
+  start_queries<kRowThreads>(query_tile, params, place, [](int row) { return row; });
   ptx::wait_for_copies<0>();
   __syncthreads();
   uint32_t queries[kColumns / 4];
-  const uint32_t q_at = ptx::shared_address(&shared.stages[kStages - 1]) +
-                        Tile::offset(warp_row + lane_index() % 16, lane_index() / 16);
+  const int warp_row = threadIdx.x / gpu::kWarpSize * 16;
+  const uint32_t q_at = ptx::shared_address(&query_tile) +
+                        QueryTileData::offset(warp_row + lane_index() % 16, lane_index() / 16);
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step)
-    ptx::load_matrices(queries + 4 * step, Tile::along(q_at, step));
+    ptx::load_matrices(queries + 4 * step, QueryTileData::along(q_at, step));
   ptx::fence_for_async_reads();
   __syncthreads();
 
-  int seen[2];  // keys of the split
+  int ends[2];  // of the keys that each row sees
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int token =
-        (block_pair + warp_row + engine::row_of_half(half)) >> params.plan.group_shift;
-    seen[half] = lesser(params.rules.windows_in(place.tile.first_position + token + 1), keys.end) -
-                 keys.begin;
+    const int token = pair_in_row(half) >> params.plan.group_shift;
+    ends[half] =
+        lesser(params.coarse_rules.windows_in(place.tile.first_position + token + 1), keys.end);
   }
-  engine::OnlineSoftmax<kType> softmax;
-  float logits[kKeys / 2];
+  Sink sink(params, place);
+  RowLogits logits;
   ring.walk(
       [&](ptx::MatrixDescriptor tile) {
         ptx::wgmma<kType, false, false>(logits, queries, tile.at(0));
@@ -153,58 +154,67 @@ __global__ void __launch_bounds__(kThreads, 2)
       },
       [&](int tile) {
         ptx::pin(logits);
-        if (__any_sync(gpu::kAllLanes, seen[0] < (tile + 1) * kKeys)) {
-          const int first = tile * kKeys + engine::first_column();
-          engine::hide_from(logits, {seen[0] - first, seen[1] - first});
+        const int key = keys.begin + tile * kRowKeys;
+        if (__any_sync(gpu::kAllLanes, ends[0] < key + kRowKeys)) {
+          const int first = key + engine::first_column();
+          engine::hide_from(logits, {ends[0] - first, ends[1] - first});
         }
-        softmax.weigh(logits, params.log2_scale);
+        sink.take(params, key, logits);
       });
-
-  float no_output[4] = {};
-  LogSum rows[2];
-  softmax.finish(no_output, params.log2_scale, rows);
-  if (engine::first_column() != 0) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    place.partial_sums[place.split * kPairs + block_pair + warp_row + engine::row_of_half(half)] =
-        rows[half].log2();
-  }
+  sink.finish(params, place);
 }
 
 // With a head_dim of 128, two of these fill a multiprocessor's shared memory exactly.
 template <int kColumns>
-struct ScoreStorage {
-  using Ring = KeyRing<64, kColumns>;
+struct ColumnStorage {
+  static constexpr int kStages = 3;
+  static constexpr int kResident = kColumns <= 128 ? 2 : 1;
+  using Ring = KeyRing<kColumnKeys, kColumns, kColumnThreads / gpu::kWarpSize, kStages, 1>;
   gpu::SwizzledTile<kPairs, kColumns> queries;
   typename Ring::Tile stages[kStages];  // the log-sum-exps pass through the last
   typename Ring::Barriers barriers;
 };
 
-// A warpgroup multiplies 64 keys by 128 pairs.
-template <DType kType, int kColumns>
-__global__ void __launch_bounds__(kThreads, 2)
-    sum_shares(const __grid_constant__ SelectParams params, const __grid_constant__ CUtensorMap map,
-               const int first_item) {
-  using Ring = typename ScoreStorage<kColumns>::Ring;
-  using Tile = typename Ring::Tile;
-  using QueryTileData = gpu::SwizzledTile<kPairs, kColumns>;
-  constexpr int kKeys = 64;
-  auto& shared = gpu::shared_storage<ScoreStorage<kColumns>>();
-  const Place place = Place::of(params, first_item, blockIdx.x);
-  const engine::Interval keys = place.keys(params, true);
-  if (keys.size() <= 0) return;
-  const int64_t first_row = params.first_compressed(place.tile.sequence, place.tile.k_length);
-  if (first_row < 0) return;
-  Ring ring(shared.stages, shared.barriers, map, first_row + keys.begin, place.kv_head,
-            keys.size());
+// What takes the place of Shares for an indexer.
+struct Relus {
+  int first_pair;
 
-  start_queries(shared.queries, params, place, [](int row) { return pair_in_column(row); });
-  auto* log2_sums = reinterpret_cast<float*>(&shared.stages[kStages - 1]);
-  merge_sums(params, place, log2_sums);
+  __device__ Relus(const float* /*log2_sums*/, int first_pair) : first_pair(first_pair) {}
+
+  template <int kHeads>
+  __device__ __forceinline__ void store(const SelectParams& params, const Place& place,
+                                        int first_key, const float* logits) const {
+    store_token_sums<kHeads>(params, place, first_pair, first_key, [&](int slot, int half) {
+      return max_keeping_nan(logits[value_of(slot, half)], 0);
+    });
+  }
+};
+
+// A warpgroup multiplies 64 keys by 128 pairs, and adds up each token's heads.
+template <DType kType, int kColumns, class Terms>
+__global__ void __launch_bounds__(kColumnThreads, ColumnStorage<kColumns>::kResident)
+    sum_columns(const __grid_constant__ SelectParams params,
+                const __grid_constant__ CUtensorMap map, const int first_item) {
+  using Storage = ColumnStorage<kColumns>;
+  using Tile = typename Storage::Ring::Tile;
+  using QueryTileData = gpu::SwizzledTile<kPairs, kColumns>;
+  auto& shared = gpu::shared_storage<Storage>();
+  const Place place = Place::of(params, first_item, Pass::kShares, blockIdx.x);
+  const engine::Interval keys = place.keys(params, Pass::kShares);
+  if (keys.size() <= 0) return;
+  const int64_t first_row = params.first_compressed(place.tile);
+  if (first_row < 0) return;
+  typename Storage::Ring ring(shared.stages, shared.barriers, map, first_row + keys.begin,
+                              place.kv_head, keys.size());
+
+  start_queries<kColumnThreads>(shared.queries, params, place,
+                                [](int row) { return pair_in_column(row); });
+  auto* log2_sums = reinterpret_cast<float*>(&shared.stages[Storage::kStages - 1]);
+  if constexpr (std::is_same_v<Terms, Shares>) merge_sums(params, place, log2_sums);
   __syncthreads();
   const int group = __shfl_sync(gpu::kAllLanes, threadIdx.x / ptx::kWarpgroupThreads, 0);
   const int first_pair = group * (kPairs / 2) + lane_index() % 4 * kSlots;
-  const Shares shares[] = {{log2_sums, first_pair}, {log2_sums, first_pair + 64}};
+  const Terms terms[] = {{log2_sums, first_pair}, {log2_sums, first_pair + 64}};
   ptx::wait_for_copies<0>();
   ptx::fence_for_async_reads();
   __syncthreads();
@@ -226,44 +236,72 @@ __global__ void __launch_bounds__(kThreads, 2)
         },
         [&](int tile) {
           ptx::pin(logits);
-          const int key = first_key + tile * kKeys;
-          shares[0].store<heads.value>(params, place, key, logits);
-          shares[1].store<heads.value>(params, place, key, logits + 2 * kSlots);
+          const int key = first_key + tile * kColumnKeys;
+          terms[0].template store<heads.value>(params, place, key, logits);
+          terms[1].template store<heads.value>(params, place, key, logits + 2 * kSlots);
         });
   });
 }
 
-template <int kColumns>
-bool try_columns(const Context& context, const SelectParams& params, int first_item, int items) {
-  engine::Shape shape = params.shape;
-  shape.keys = static_cast<int>(params.compressed_rows);
-  CUtensorMap wide;
-  CUtensorMap narrow;
-  if (!engine::make_key_map(params.compressed, shape, 128, wide) ||
-      !engine::make_key_map(params.compressed, shape, 64, narrow)) {
-    return false;
+struct Kernel {
+  void (*function)(SelectParams, CUtensorMap, int) = nullptr;
+  unsigned threads = 0;
+  size_t shared_bytes = 0;
+  int tile_keys = 0;
+  int resident = 1;
+};
+
+template <DType kType, int kColumns>
+Kernel kernel_for(const SelectParams& params, Pass pass) {
+  const auto by_columns = [](auto function) {
+    using Storage = ColumnStorage<kColumns>;
+    return Kernel{function, kColumnThreads, sizeof(Storage), kColumnKeys, Storage::kResident};
+  };
+  if (params.indexer == Indexer::kRelu) return by_columns(sum_columns<kType, kColumns, Relus>);
+  if constexpr (kColumns <= kMaxTunedHeadDim) {
+    const auto by_rows = [](auto function) {
+      return Kernel{function, kRowThreads, sizeof(RowStorage<kColumns>), kRowKeys};
+    };
+    if (pass == Pass::kSums) return by_rows(reduce_rows<kType, kColumns, SumOfExponentials>);
+    if (params.indexer == Indexer::kNone) return by_columns(sum_columns<kType, kColumns, Shares>);
+    if (params.plan.pooled_shift > 0 && !params.key_mask.present()) {
+      return by_rows(reduce_rows<kType, kColumns, HighestLogits>);
+    }
   }
-  const int64_t blocks = int64_t{items} * params.plan.splits;
-  with_half_type(params.dtype, [&](auto type) {
-    gpu::launch(context, sum_exponentials<type.value, kColumns>,
-                {gpu::grid_size(2 * blocks), kThreads, sizeof(SumStorage<kColumns>)}, params, wide,
-                first_item);
-    gpu::launch(context, sum_shares<type.value, kColumns>,
-                {gpu::grid_size(blocks), kThreads, sizeof(ScoreStorage<kColumns>)}, params, narrow,
-                first_item);
-  });
-  return true;
+  return {};
 }
 
 }  // namespace
 
-bool try_hopper_passes(const Context& context, const SelectParams& params, int first_item,
-                       int items) {
+bool try_hopper_pass(const Context& context, SelectParams& params, Pass pass, int first_item) {
   if (!gpu::use_hopper(context.device) || params.paged || params.compressed_rows > kMaxInt32) {
     return false;
   }
-  if (params.shape.head_dim == 128) return try_columns<128>(context, params, first_item, items);
-  return params.shape.head_dim == 64 && try_columns<64>(context, params, first_item, items);
+  Kernel kernel;
+  with_half_type(params.dtype, [&](auto type) {
+    if (params.shape.head_dim == 64) kernel = kernel_for<type.value, 64>(params, pass);
+    if (params.shape.head_dim == 128) kernel = kernel_for<type.value, 128>(params, pass);
+    if (params.shape.head_dim == 256) kernel = kernel_for<type.value, 256>(params, pass);
+  });
+  SelectPlan& plan = params.plan;
+  const bool is_coarse = pass == Pass::kSums && params.coarse > 1;
+  engine::Shape shape = params.shape;
+  shape.keys = static_cast<int>(is_coarse ? plan.coarse_rows : params.compressed_rows);
+  CUtensorMap map;
+  if (kernel.function == nullptr ||
+      !engine::make_key_map(is_coarse ? params.coarse_keys : params.compressed, shape,
+                            kernel.tile_keys, map)) {
+    return false;
+  }
+  KeySplits& splits = pass == Pass::kSums ? plan.sums : plan.shares;
+  splits = KeySplits::even(ceil_div(plan.pitch, is_coarse ? params.coarse : 1), splits.count,
+                           plan.chunk_items,
+                           kernel.resident * gpu::device_info(context.device).multiprocessors);
+  gpu::launch(context, kernel.function,
+              {gpu::grid_size(int64_t{plan.chunk_items} * splits.count), kernel.threads,
+               kernel.shared_bytes},
+              params, map, first_item);
+  return true;
 }
 
 }  // namespace skiptile::topk

@@ -131,29 +131,64 @@ TEST(GpuPlans, KeepTheWorkspaceSmallAt128kTokens) {
 
 TEST(GpuPlans, KeepTheWorkspaceUnderAGibibyteAtAMillionTokens) {
   constexpr int64_t kTokens = 1 << 20;
-  EXPECT_LT(topk::attention_workspace_bytes(gpu_shape({kTokens, 32, 128}),
-                                            gpu_shape({kTokens, 2, 128}), {}),
-            size_t{1} << 30);
+  constexpr size_t kLimit = size_t{1} << 30;
+  const auto tokens_of = [](int64_t heads, int64_t size) {
+    return gpu_shape({kTokens, heads, size});
+  };
+  for (const Config& config : {Config{}, Config::minicpm4()}) {
+    EXPECT_LT(topk::attention_workspace_bytes(tokens_of(32, 128), tokens_of(2, 128), config),
+              kLimit);
+  }
+  const Config nsa{.topk = 16, .local_blocks = 2, .pooling = Pooling::kSum};
+  const Tensor k = tokens_of(4, 128);
+  const Tensor compressed = gpu_shape({topk::compressed_rows(kTokens, nsa), 4, 128});
+  EXPECT_LT(topk::nsa_workspace_bytes(
+                {tokens_of(64, 128), k, k, compressed, compressed, tokens_of(64, 3)}, nsa),
+            kLimit);
+  EXPECT_LT(topk::select_indexed_workspace_bytes(k, tokens_of(1, 128), Config::minimax_m3()),
+            kLimit);
+  EXPECT_LT(topk::select_indexed_workspace_bytes(tokens_of(16, 256),
+                                                 gpu_shape({kTokens / 4, 1, 256}), Config::qwen4()),
+            kLimit);
+  EXPECT_LT(topk::attend_workspace_bytes(tokens_of(16, 256), tokens_of(2, 256), Config::qwen4()),
+            kLimit);
+}
+
+// For queries up to `position`.
+void expect_rows_to_fit(const topk::Problem& problem, const topk::SelectPlan& plan, int position) {
+  using Plan = topk::SelectPlan;
+  const topk::Choice last(problem.rules, position);
+  if (!last.needs_scores()) return;
+  EXPECT_GE(plan.pitch, round_up(last.visible, Plan::kTileKeys));
+  for (const topk::KeySplits splits : {plan.sums, plan.shares}) {
+    EXPECT_GE(splits.count * splits.keys, last.visible);
+    EXPECT_EQ(splits.keys % Plan::kTileKeys, 0);
+    EXPECT_LE(splits.keys, Plan::kMaxSplitKeys);
+  }
+  EXPECT_GE(plan.blocks, round_up(last.candidates, 4));
+  const int ranks = plan.blocks > Plan::kSharedCandidates ? plan.blocks : 0;
+  EXPECT_GE(plan.scores_at, plan.sums.count * plan.columns());
+  EXPECT_GE(plan.item_floats,
+            plan.scores_at + plan.tile_rows * (plan.pitch + ranks) + plan.kept_pairs * plan.pitch);
+  EXPECT_EQ(plan.item_floats % 4, 0) << "scores are read four at a time";
 }
 
 void expect_plan_to_fit(const topk::Problem& problem, const topk::SelectPlan& plan) {
-  using Plan = topk::SelectPlan;
   EXPECT_GE(1 << plan.group_shift, problem.group);
   EXPECT_LE(plan.tile_rows << plan.group_shift, plan.columns());
-  EXPECT_GE(plan.chunk_items, 1);
-  const topk::Choice last(problem.rules, problem.longest_k - 1);
-  if (!last.needs_scores()) return;
-  EXPECT_GE(plan.pitch, round_up(last.visible, Plan::kTileKeys));
-  EXPECT_GE(plan.splits * plan.split_keys, last.visible);
-  EXPECT_EQ(plan.split_keys % Plan::kTileKeys, 0);
-  EXPECT_LE(plan.split_keys, Plan::kMaxSplitKeys);
-  EXPECT_GE(plan.blocks, round_up(last.candidates, 4));
-  const int ranks = plan.blocks > Plan::kSharedCandidates ? plan.blocks : 0;
-  EXPECT_LE(plan.kept_pairs, Plan::kMaxKeptPairs);
+  EXPECT_LE(plan.kept_pairs, topk::SelectPlan::kMaxKeptPairs);
   EXPECT_EQ(plan.kept_pairs % 16, 0);
-  EXPECT_GE(plan.item_floats, plan.splits * plan.columns() + plan.tile_rows * (plan.pitch + ranks) +
-                                  plan.kept_pairs * plan.pitch);
-  EXPECT_EQ(plan.item_floats % 4, 0) << "scores are read four at a time";
+  expect_rows_to_fit(problem, plan, problem.longest_k - 1);
+  int first = 0;
+  while (first < plan.slots * kKvHeads) {
+    const topk::SelectPlan chunk = plan.for_chunk(problem, first);
+    ASSERT_GE(chunk.chunk_items, 1);
+    ASSERT_LE(chunk.chunk_items * chunk.item_floats, plan.chunk_items * plan.item_floats);
+    const topk::QueryTile longest = problem.tile(plan.slot_of(first, kKvHeads), plan.tile_rows);
+    expect_rows_to_fit(problem, chunk, longest.last_position());
+    first += chunk.chunk_items;
+  }
+  EXPECT_EQ(first, plan.slots * kKvHeads);
 }
 
 void expect_plan_to_fit(const topk::Problem& problem, const topk::AttendPlan& plan) {
@@ -180,6 +215,20 @@ TEST(GpuPlans, FitTheKernelsForEveryGroup) {
       }
     }
   }
+}
+
+TEST(KeySplits, CoverTheKeysAndFillAnIdleGpu) {
+  constexpr int kResident = 132;
+  for (const int keys : {1, 128, 129, 8191, 125'000}) {
+    for (const int items : {1, 100, 133, 4096}) {
+      const topk::KeySplits splits = topk::KeySplits::even(keys, 8, items, kResident);
+      EXPECT_LE(splits.count, 8);
+      EXPECT_EQ(splits.count, ceil_div(keys, splits.keys));
+      EXPECT_EQ(splits.keys % topk::SelectPlan::kWideTileKeys, 0);
+    }
+  }
+  EXPECT_EQ(topk::KeySplits::even(8192, 8, 1, kResident).count, 8);
+  EXPECT_EQ(topk::KeySplits::even(8192, 8, kResident, kResident).count, 1);
 }
 
 TEST(FindThreshold, CutsAtOrAmongTies) {

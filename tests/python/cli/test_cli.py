@@ -30,7 +30,6 @@ OPERATIONS = [
     if name.islower()
 ]
 NO_KERNEL = {"rope.axis_map", "adaptive.new_sketch", "video.half_width"}
-MISSING_ON = {"cpu": set(), "cuda": {"topk.nsa", "topk.select_indexed"}}
 # Only `pack` makes a packed weight, and the demo reads one back with `unpack`.
 ALSO_SPOILS = {
     "sparse24.pack": {"sparse24.unpack", "sparse24.linear"},
@@ -115,7 +114,7 @@ def test_demo_checks_every_operation(device, capsys):
     status = main(["demo", "--device", device])
     output = capsys.readouterr().out
     assert status == 0, output
-    assert operations_marked("ok", output) == set(OPERATIONS) - MISSING_ON[device]
+    assert operations_marked("ok", output) == set(OPERATIONS)
 
 
 def test_demo_reads_bf16_without_torch(run_without_torch, tensors_path):
@@ -141,8 +140,7 @@ def test_demo_fails_when_one_element_is_wrong(operation, tensors_path, monkeypat
         return result
 
     monkeypatch.setattr(f"skiptile.{operation}", wrong)
-    device = ["--device", "cpu"] if operation in MISSING_ON["cuda"] else []
-    assert main(["demo", "--tensors", str(tensors_path), *device]) == 1
+    assert main(["demo", "--tensors", str(tensors_path)]) == 1
     failed = operations_marked("FAILED", capsys.readouterr().out)
     assert failed == {operation, *ALSO_SPOILS.get(operation, ())}
 
@@ -301,9 +299,7 @@ def test_block_scores_counts_only_the_scores_it_needs():
 def test_bench_covers_every_kernel():
     for device in "cpu", "cuda":
         cases = bench.select(device, [])
-        assert {case.operation for case in cases} == set(OPERATIONS) - NO_KERNEL - MISSING_ON[
-            device
-        ]
+        assert {case.operation for case in cases} == set(OPERATIONS) - NO_KERNEL
         assert len({case.name for case in cases}) == len(cases)
 
 

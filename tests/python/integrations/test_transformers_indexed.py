@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 import transformers
+from helpers import on
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers_helpers import (
     VOCABULARY,
+    assert_most_tokens_agree,
     assert_same_generation,
     assert_same_in_fp32,
     generate,
@@ -108,6 +110,25 @@ def test_greedy_tokens_in_a_padded_batch(name, options):
         for model in models(name)
     )
     assert_same_generation(actual, expected)
+
+
+@on("cuda")
+@each_rule
+def test_a_prompt_and_decode_steps_on_a_gpu(device, name):
+    tokens, mask = random_tokens(3, 130).to(device), mask_without(130, NONE, LEFT, HOLES).to(device)
+
+    def logits(model):
+        model, cache = (
+            model.to(device, torch.float16),
+            transformers.DynamicCache(config=model.config),
+        )
+        steps = [slice(100), *(slice(end - 1, end) for end in range(101, 131))]
+        parts = [model(tokens[:, at], mask[:, : at.stop], cache=cache).logits for at in steps]
+        return torch.cat(parts, dim=1)
+
+    expected, actual = map(logits, models(name))
+    assert_most_tokens_agree(actual[mask.bool()], expected[mask.bool()])
+    assert_most_tokens_agree(actual[:, 100:], expected[:, 100:])
 
 
 @each_rule

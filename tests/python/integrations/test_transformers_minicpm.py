@@ -6,8 +6,9 @@ import minicpm_model
 import pytest
 import torch
 import transformers
-from helpers import raises
+from helpers import on, raises
 from transformers_helpers import (
+    assert_most_tokens_agree,
     assert_same_generation,
     assert_same_in_fp32,
     generate,
@@ -54,6 +55,21 @@ def test_greedy_tokens_as_the_batch_grows_past_dense_len(stock, options):
         for model in (stock, with_topk(stock, CONFIG))
     )
     assert_same_generation(actual, expected)
+
+
+@on("cuda")
+def test_a_prompt_and_decode_steps_on_a_gpu(device, stock):
+    tokens, mask = random_tokens(2, 340), mask_without(340, NONE, LEFT)
+    expected = stock(tokens, mask).logits
+    model, cache = with_topk(stock, CONFIG).to(device, torch.float16), transformers.DynamicCache()
+    steps = [slice(320), *(slice(end - 1, end) for end in range(321, 341))]
+    parts = [
+        model(tokens[:, at].to(device), mask[:, : at.stop].to(device), cache).logits.cpu()
+        for at in steps
+    ]
+    actual = torch.cat(parts, dim=1)
+    assert_most_tokens_agree(actual[mask.bool()], expected[mask.bool()])
+    assert_most_tokens_agree(actual[:, 320:], expected[:, 320:])
 
 
 def test_the_models_own_kind_of_cache_is_taken(stock):

@@ -161,16 +161,14 @@ def test_one_graph_serves_every_size(device, example):
 @pytest.mark.usefixtures("fresh_compiler")
 @on_each_device
 def test_inductor_compiles_everything_together(device):
-    examples = [example for example in ALL_EXAMPLES if example.has_gpu_kernel or device == "cpu"]
-
     def run_all(all_arguments):
-        return [example.run(all_arguments[example.name]) for example in examples]
+        return [example.run(all_arguments[example.name]) for example in ALL_EXAMPLES]
 
-    arrays = {example.name: example.arrays() for example in examples}
+    arrays = {example.name: example.arrays() for example in ALL_EXAMPLES}
     all_arguments = {name: tensors(arrays[name], device) for name in arrays}
     # Starting a pool of compiler processes takes longer than this graph does.
     compiled = torch.compile(run_all, fullgraph=True, options={"compile_threads": 1})
-    for example, results in zip(examples, compiled(all_arguments), strict=True):
+    for example, results in zip(ALL_EXAMPLES, compiled(all_arguments), strict=True):
         assert_results(results, example.expected(arrays[example.name]))
 
 

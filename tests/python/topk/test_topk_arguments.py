@@ -158,24 +158,6 @@ def test_refused_before_any_write(device, case):
         assert_refused(name, device, *details)
 
 
-ON_THE_CPU_ALONE = {
-    "head_size_136": (MULTIPLYING, floats(head_dim=136), ValueError, 136, 128),
-    "blocks_of_48": (MULTIPLYING, config(block=48), ValueError, "block", 48, 32),
-    "lists_of_513": (["attend"], {"blocks": indices(2, 70, 513)}, ValueError, "blocks", 513, 512),
-    "coarse": ([*SELECTING, "decode"], config(coarse=2), ValueError, "coarse", "GPU"),
-    "dense_len": (["attention", "decode"], config(dense_len=9), ValueError, "dense_len", "GPU"),
-    "key_mask": (["attend"], key_mask(70), ValueError, "key_mask", "GPU"),
-}
-
-
-@on("cuda")
-@pytest.mark.parametrize("case", ON_THE_CPU_ALONE)
-def test_a_gpu_refuses_what_it_has_no_kernel_for(device, case):
-    names, *details = ON_THE_CPU_ALONE[case]
-    for name in names:
-        assert_refused(name, device, *details)
-
-
 @on("cuda")
 @pytest.mark.parametrize("name", MULTIPLYING)
 def test_a_gpu_refuses_fp32(device, name):

@@ -8,7 +8,7 @@ from helpers import assert_rounded_once, offsets, on, to_numpy, to_torch
 from topk_helpers import assert_selects
 
 from skiptile import reference, topk
-from skiptile._tools.models import MINICPM4, NSA, TopkModel
+from skiptile._tools.models import MINICPM4, MINIMAX_M3, NSA, QWEN4, TopkModel
 
 pytestmark = on("cuda")
 
@@ -122,3 +122,47 @@ def test_decode(device, model, length):
     group = LastGroup(model, q, k, v, compressed, list(range(new_tokens)))
     exact = group.attend(reference.topk.choose(group.scores, config.topk))
     assert_rows_within_an_ulp(out[:, group.heads][group.sure], exact[group.sure])
+
+
+def test_minicpm4s_own_rule_on_both_routes(device):
+    config, (q, k, v) = topk.Config.minicpm4(), random_qkv(MINICPM4, 40000, 40000)
+    blocks = topk.select(q, k, config)
+    assert_every_list_is_well_formed(blocks, [40000], config)
+    for end in (7000, 15360, 15361, 40000):
+        on_cpu = topk.select(q[end - 4 : end].cpu(), k[:end].cpu(), config)
+        assert torch.isin(blocks[0, end - 1].cpu(), on_cpu[0, -1]).sum() >= config.topk - 1
+    whole, in_steps = topk.attention(q, k, v, config), topk.attend(q, k, v, blocks, config)
+    assert ((whole - in_steps).norm(dim=2) > 2**-6 * in_steps.norm(dim=2)).float().mean() < 2e-3
+
+
+def test_nsa_matches_the_cpu(device):
+    q, k, v = random_qkv(NSA, 70001, 70001)
+    means = [topk.compress_keys(x, NSA.config)[0] for x in (k, v)]
+    gates = torch.rand_like(q[..., :3])
+    out = topk.nsa(q, k, v, *means, gates, NSA.config)
+    assert out.isfinite().all()
+    for end in (20, 1100, 33333, 70001):
+        rows, windows = slice(end - 4, end), max((end - 16) // 16, 0)
+        tensors = q[rows], k[:end], v[:end], *(x[:windows] for x in means), gates[rows]
+        expected = topk.nsa(*(x.cpu().float() for x in tensors), NSA.config)
+        errors = (out[rows].cpu() - expected).norm(dim=2) / expected.norm(dim=2)
+        assert (errors < 2**-7).float().mean() > 0.8  # but for close calls
+
+
+@pytest.mark.parametrize(("model", "heads"), [(MINIMAX_M3, 4), (QWEN4, 16), (QWEN4, 4)])
+def test_an_indexer_matches_the_cpu(device, model, heads):
+    config, tokens = model.config, 110_003
+    q, k, v = random_qkv(model, tokens, tokens)
+    index_q, index_k = (
+        torch.randint(-3, 4, (*rows, model.head_dim), dtype=q.dtype, device=device)
+        for rows in ((tokens, heads), (tokens // config.stride, 1))
+    )
+    blocks = topk.select_indexed(index_q, index_k, config)
+    out = topk.attend(q, k, v, blocks, config)
+    for end in (7, 2052, 2200, 50001, 97000, tokens):
+        rows = slice(end - 5, end)
+        own = index_q[rows].cpu(), index_k[: end // config.stride].cpu()
+        lists = topk.select_indexed(*own, config, max_seqlen_k=end)
+        assert torch.equal(blocks[:, rows].cpu(), lists)
+        qkv = (x.cpu().float() for x in (q[rows], k[:end], v[:end]))
+        assert_rows_within_an_ulp(out[rows], to_numpy(topk.attend(*qkv, lists, config)))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from attention_helpers import (
     HALVES,
     memchecked_on_every_kernel,
@@ -19,6 +20,7 @@ from helpers import (
     assert_same_bits,
     normal,
     offsets,
+    on,
     on_each_device,
     tight_arena,
 )
@@ -35,7 +37,7 @@ from topk_helpers import (
     head_options,
 )
 
-from skiptile import reference, topk
+from skiptile import attention, reference, topk
 
 NSA = topk.Config(topk=16, local_blocks=2, pooling="sum")
 PAIR = topk.Config(topk=2, init_blocks=0, local_blocks=1)
@@ -140,8 +142,40 @@ def test_enough_queries_to_need_no_split(device):
 @memchecked_on_every_kernel
 def test_more_candidates_than_shared_memory_holds(device):
     config = replace(SMALL, kernel=32, stride=32, topk=40)
-    batch = Batch(config, (2, 330_001), group=1, kv_heads=1, head_dim=8)
+    batch = Batch(config, (2, 1_900_001), group=1, kv_heads=1, head_dim=8)
     check_prefill(batch, Arena(device, guard_bytes=0))
+
+
+MASKED = topk.Config(16, 8, 64, topk=3, init_blocks=1, local_blocks=1)
+MASKED_PASSES = {
+    "and_then_a_gather": (MASKED, [600], 16, 128),
+    "packed": (MASKED, [520, 0, 70, (150, 500), (9, 2000)], 12, 64),
+    "more_tokens_than_lanes": (replace(MASKED, init_blocks=0, local_blocks=0), [2100, 2050], 2, 40),
+    "long_blocks": (replace(MASKED, block=192, topk=2, init_blocks=0), [1100], 9, 96),
+}
+
+
+@pytest.mark.memcheck
+@on("cuda")
+@pytest.mark.parametrize("case", MASKED_PASSES)
+def test_enough_early_queries_for_a_masked_pass(device, case):
+    config, lengths, group, head_dim = MASKED_PASSES[case]
+    batch = Batch(config, *lengths, group=group, head_dim=head_dim, kv_heads=2 + (group == 16))
+    check_prefill(batch, Arena(device, guard_bytes=0))
+
+
+@on("cuda")
+def test_a_masked_pass_keeps_short_sequences_dense_and_nan_from_neighbours(device):
+    batch = Batch(replace(MASKED, dense_len=400), 399, 400, group=16)
+    q, k, v, packed = batch.on(Arena(device))
+    v[399 + 100] = np.nan
+    out = topk.attention(q, k, v, batch.config, **packed)
+    blocks = topk.select(q, k, MASKED, **packed)
+    sparse = topk.attend(q, k, v, blocks, MASKED, **packed)
+    dense = attention.dense(q[None, :399], k[None, :399], v[None, :399], causal=True)[0]
+    assert 0.1 < out[600:].isnan().float().mean() < 0.9
+    expected = torch.cat([dense, sparse[399:]])
+    torch.testing.assert_close(out, expected, atol=4e-3, rtol=0, equal_nan=True)
 
 
 @on_one_cpu_and_both_gpu_kernels

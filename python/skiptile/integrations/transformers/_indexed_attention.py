@@ -96,9 +96,10 @@ def _prefill(call: Call, index: Index) -> torch.Tensor:
     for row, is_real in enumerate(real[:, : int(end)]):
         columns, mask = torch.arange(len(is_real), device=out.device), None
         k, v = call.k[row], call.v[row]
-        if config.indexer == "logit":
+        is_padded = not is_real.all()
+        if is_padded and config.indexer == "logit":
             mask = is_real
-        elif not is_real.all():
+        elif is_padded:
             columns = columns[is_real]
             k, v = k[columns], v[columns]
         for first in range(int((columns < past).sum()), len(columns), _CHUNK):

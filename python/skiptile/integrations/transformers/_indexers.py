@@ -82,7 +82,7 @@ def _with_index(
             config = family.rule(layer.indexer)
             # The others keep the model's indexer, whose choice exact attention takes as a mask.
             is_packed = keywords.get("cu_seq_lens_q") is not None
-            if not (hidden_states.is_cuda or is_packed or config.topk > MAX_BLOCKS):
+            if not is_packed and config.topk <= MAX_BLOCKS:
                 keywords[ARGUMENT] = Index(config)
         return forward(layer, hidden_states, *arguments, **keywords)
 

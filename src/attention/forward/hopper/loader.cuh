@@ -222,7 +222,8 @@ class Loader {
     await_buffer();
     Barrier& arrived = cleans ? shared_.landed : loaded();
     if (lane_index() == 0) {
-      if (kOperand == kK) shared_.rules[ring_.stage] = rules_of<T::kKeys>(params_, work, tile);
+      if constexpr (kOperand == kK)
+        shared_.rules[ring_.stage] = rules_of<T::kKeys>(params_, work, tile);
       arrived.arrive_expecting(loaded_bytes<T, Tile>());
     } else if (T::kWidens && !cleans) {
       arrived.arrive();

@@ -43,8 +43,9 @@ __device__ __forceinline__ void prefetch_marks(const Work& work) {
   }
 }
 
-template <class T>
-__device__ __forceinline__ void plan_jobs(const EngineParams& params, const TensorMaps& maps,
+// `Params` are EngineParams, perhaps with a plan() of their own.
+template <class T, class Params>
+__device__ __forceinline__ void plan_jobs(const Params& params, const TensorMaps& maps,
                                           const HopperParams& launch, Storage<T>& shared) {
   if (lane_index() == 0 && launch.has_query_map) ptx::prefetch_map(maps.queries);
   if (!launch.plans_early) gpu::await_previous_kernel();
