@@ -16,6 +16,7 @@ constexpr int64_t kWorkspaceBytes = int64_t{960} << 20;  // what long prompts tr
 constexpr int64_t kMostChunkItems = 1 << 17;             // so that a grid holds their rows
 constexpr int kMaxSplits = 64;
 constexpr int kMaxResident = 4;
+constexpr int kShortListKeys = 2048;
 constexpr int kResidentLoneWarps = 7;
 constexpr int kLeastLoneKeys = 64;  // of a split
 
@@ -136,8 +137,11 @@ AttendPlan::AttendPlan(const Problem& problem, Device device, Branch branch) {
   } else if (device.is_cuda()) {
     padded_group =
         static_cast<int>(group > 16 ? round_up(group, 16) : std::max(std::bit_ceil(group), 4U));
+    // Short lists share little, and two blocks on a multiprocessor hide each other's start.
+    const bool is_short = branch == Branch::kSelected && rules.dense_end() <= kShortListKeys;
+    const int consumers = is_short ? kConsumerWarps / 2 : kConsumerWarps;
     // The loader gives each token one of its lanes.
-    tile_rows = std::min(16 * kConsumerWarps / padded_group, 32);
+    tile_rows = std::min(16 * consumers / padded_group, 32);
     warps = 1 + ceil_div(std::clamp(problem.longest_q, 1, tile_rows) * padded_group, 16);
     // One warp cannot multiply as fast as its multiprocessor loads.
     resident = std::min((kConsumerWarps + 1) / warps, kMaxResident);

@@ -212,6 +212,9 @@ TEST(GpuPlans, FitTheKernelsForEveryGroup) {
         const topk::Problem problem = packed_on_gpu(rows, keys, group, {});
         expect_plan_to_fit(problem, topk::SelectPlan(problem, Device::cuda()));
         expect_plan_to_fit(problem, topk::AttendPlan(problem, Device::cuda()));
+        const topk::Problem sparser =
+            packed_on_gpu(rows, keys, group, {.topk = 16, .local_blocks = 2});
+        expect_plan_to_fit(sparser, topk::AttendPlan(sparser, Device::cuda()));
       }
     }
   }
