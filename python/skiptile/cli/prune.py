@@ -14,7 +14,7 @@ from .errors import UsageError
 from .progress import track
 from .text_file import read_text
 
-_DEFAULT_EPOCHS = 8
+_DEFAULT_EPOCHS = 4
 _MOST_SAMPLES = 2**24  # their hidden states would fill 77 GB even in SmolLM2-135M
 _DAMAGE = {
     "magnitude": "--method magnitude wrecks a language model",
