@@ -21,6 +21,12 @@ __device__ __forceinline__ void await_previous_kernel() {
 #endif
 }
 
+// Both, so that the next kernel starts only when all before this one have ended.
+__device__ __forceinline__ void follow_previous_kernel() {
+  await_previous_kernel();
+  let_next_kernel_start();
+}
+
 // A launch on Hopper in clusters of `cluster_blocks`, and early if `early`.
 class HopperLaunch {
  public:
@@ -49,8 +55,8 @@ class HopperLaunch {
   cudaLaunchConfig_t config_;
 };
 
-// As launch(), but early where `early` allows it. The kernel ahead must be one of the same call's,
-// because an early kernel reads the call's inputs at once.
+// As launch(), but early where `early` allows it. A kernel that reads the call's inputs before it
+// waits must come after one of the same call's.
 template <class... Parameters>
 void launch_chained(const Context& context, bool early, void (*kernel)(Parameters...),
                     const LaunchShape& shape,

@@ -11,6 +11,12 @@ __device__ __forceinline__ unsigned fresh_thread_index() {
   return index;
 }
 
+// Tells ptxas that the warp agrees on a value. Its branches then need no reconvergence, and what
+// follows from it can stay in uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
 // Combines the lanes that differ only in the bits from kFrom to below kTo.
 template <int kFrom, int kTo, class T, class Combine>
 __device__ __forceinline__ T combine_lanes(T value, Combine combine) {

@@ -19,6 +19,12 @@ constexpr int kMaxResident = 4;
 constexpr int kShortListKeys = 2048;
 constexpr int kResidentLoneWarps = 7;
 constexpr int kLeastLoneKeys = 64;  // of a split
+constexpr int kMostTileRows = 32;   // a loader gives each token one of its lanes
+
+// So that a warp's 16 pairs hold whole tokens, or a part of one.
+int pad_group(unsigned group) {
+  return static_cast<int>(group > 16 ? round_up(group, 16) : std::max(std::bit_ceil(group), 4U));
+}
 
 }  // namespace
 
@@ -74,7 +80,9 @@ SelectPlan::SelectPlan(const Problem& problem, Device device, int coarse) {
                                 : std::max(static_cast<int>(filling), ceil_div(pitch, kMaxSplits));
   shares.keys = std::min(round_up(wanted, is_indexed ? kWideTileKeys : kTileKeys), kMaxSplitKeys);
   shares.count = ceil_div(pitch, shares.keys);
-  if (!is_indexed) sums = {shares.keys, ceil_div(ceil_div(pitch, coarse), shares.keys)};
+  // Coarse sums of kept logits have a kernel of their own, which should be a single wave.
+  const int sum_keys = kept_pairs > 0 && coarse > 1 ? kCoarseSplitKeys : shares.keys;
+  if (!is_indexed) sums = {sum_keys, ceil_div(ceil_div(pitch, coarse), sum_keys)};
   scores_at = sums.count * columns();
   item_floats = scores_at + tile_rows * token_floats() + int64_t{kept_pairs} * pitch;
   if (coarse > 1 && kept_pairs == 0) {
@@ -116,13 +124,15 @@ SelectPlan SelectPlan::for_chunk(const Problem& problem, int first_item) const {
     chunk.chunk_items =
         static_cast<int>(std::min(chunk_items * item_floats / chunk.item_floats, kMostChunkItems));
   }
-  // Those of the first slots may all be left to the engine.
+  chunk.chunk_items = std::clamp(item_count(problem) - first_item, 0, chunk.chunk_items);
+  return chunk;
+}
+
+int SelectPlan::item_count(const Problem& problem) const {
   const int skipped = problem.host_knows_lengths
                           ? std::max(problem.first_position - problem.tile(0, 1).first_position, 0)
                           : 0;
-  const int items = std::max(slots - skipped / tile_rows, 0) * kv_heads;
-  chunk.chunk_items = std::clamp(items - first_item, 0, chunk.chunk_items);
-  return chunk;
+  return std::max(slots - skipped / tile_rows, 0) * problem.shape.kv_heads;
 }
 
 AttendPlan::AttendPlan(const Problem& problem, Device device, Branch branch) {
@@ -135,13 +145,11 @@ AttendPlan::AttendPlan(const Problem& problem, Device device, Branch branch) {
     padded_group = static_cast<int>(round_up(group, 16));
     resident = kResidentLoneWarps / (padded_group / 16);
   } else if (device.is_cuda()) {
-    padded_group =
-        static_cast<int>(group > 16 ? round_up(group, 16) : std::max(std::bit_ceil(group), 4U));
+    padded_group = pad_group(group);
     // Short lists share little, and two blocks on a multiprocessor hide each other's start.
     const bool is_short = branch == Branch::kSelected && rules.dense_end() <= kShortListKeys;
     const int consumers = is_short ? kConsumerWarps / 2 : kConsumerWarps;
-    // The loader gives each token one of its lanes.
-    tile_rows = std::min(16 * consumers / padded_group, 32);
+    tile_rows = std::min(16 * consumers / padded_group, kMostTileRows);
     warps = 1 + ceil_div(std::clamp(problem.longest_q, 1, tile_rows) * padded_group, 16);
     // One warp cannot multiply as fast as its multiprocessor loads.
     resident = std::min((kConsumerWarps + 1) / warps, kMaxResident);
@@ -161,14 +169,30 @@ AttendPlan::AttendPlan(const Problem& problem, Device device, Branch branch) {
   bytes = partial_rows * (problem.shape.head_dim + 2) * sizeof(float);  // with each LogSum
 }
 
+AttendPlan AttendPlan::for_warpgroups(const Problem& problem) {
+  AttendPlan plan;
+  plan.padded_group = pad_group(problem.group);
+  plan.tile_rows = std::min(kWarpgroupPairs / plan.padded_group, kMostTileRows);
+  plan.warps = 1 + plan.tile_rows * plan.padded_group / 16;
+  plan.slots = problem.slots(plan.tile_rows);
+  return plan;
+}
+
 // On Hopper, gathering a block for 16 pairs costs as much as two blocks of a dense pass. Where
 // several tokens make up the 16, it gathers the blocks of them all.
 int64_t masked_pass_end(const Problem& problem) {
   const BlockRules& rules = problem.rules;
   if (rules.block.value() % engine::kBlockKeys != 0) return 0;
   const double break_even = 2 * std::max(13.0 / problem.group, 1.0);
-  return std::max<int64_t>(static_cast<int64_t>(break_even * rules.topk) * rules.block.value(),
-                           problem.dense_len);
+  int64_t end = static_cast<int64_t>(break_even * rules.topk) * rules.block.value();
+  if (problem.host_knows_lengths && end < problem.longest_k) {
+    // Near there either way costs the same, so the gathering gets whole waves of jobs.
+    const int64_t rows = AttendPlan::for_warpgroups(problem).tile_rows;
+    const int64_t wave = std::max<int64_t>(kMultiprocessors / problem.shape.kv_heads, 1) * rows;
+    const int64_t tiles_end = problem.longest_k - problem.rows + round_up(problem.rows, rows);
+    end = tiles_end - (tiles_end - end) / wave * wave;
+  }
+  return std::max<int64_t>(end, problem.dense_len);
 }
 
 }  // namespace skiptile::topk

@@ -128,7 +128,7 @@ class PackedCall {
 
   void choose(const Scratch& scratch, const SelectParams& selection) const {
     if (steps_.compress) {
-      run(context(), compress_params(k_, config_, scratch.compressed, problem_.sequences));
+      run_compression(context(), k_, config_, scratch.compressed, problem_.sequences);
     }
     run(context(), selection);
   }

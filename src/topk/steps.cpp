@@ -35,7 +35,10 @@ Scratch::Scratch(const Problem& problem, const Config& config, Steps steps, Devi
       if (device.is_cuda() && !problem.paged) cut(sums, int64_t{shape.heads} * problem.rows);
     }
     cut(partials, static_cast<int64_t>(partial_bytes / sizeof(float)));
-    if (device.is_cuda()) cut(saw_nan, 1);
+    if (device.is_cuda()) {
+      cut(next_job, engine::kEngineBytes / sizeof(int));
+      cut(saw_nan, 1);
+    }
     if (device.is_cuda() && problem.paged && !steps.select) {
       cut(bad_pages, int64_t{problem.paging.batch} * kPageParts);
     }
@@ -43,7 +46,6 @@ Scratch::Scratch(const Problem& problem, const Config& config, Steps steps, Devi
   if (steps.select && steps.attend) {
     blocks = cut_tensor(DType::kInt32, {shape.kv_heads, problem.rows, config.topk});
     cut(segments, count);
-    cut(next_job, engine::kEngineBytes / sizeof(int));
   }
   bytes = cut.bytes();
 }
@@ -127,7 +129,8 @@ AttendParams attend_params(const Checker& check, const Problem& problem, const O
       check.fault("blocks holds {} for kv head {} and row {}, but must hold -1 or one of the {} "
                   "blocks of max_seqlen_k"),
       scratch.partials,
-      scratch.bad_pages};
+      scratch.bad_pages,
+      scratch.next_job};
 }
 
 // The engine spends a work item on every tile of the bound, and has no use for a decode step's few

@@ -126,6 +126,7 @@ __device__ __forceinline__ void claim_registers() {
 
 // wgmma(d, a, b) multiplies 64 x 16 by 16 x n. a is a descriptor or four registers. Rows of b in
 // memory run along the 16, or with kTransposeB along n.
+SKIPTILE_WGMMA_BOTH_TYPES(32, 16, 16, 17, 18, 19, 20, 21, 22)
 SKIPTILE_WGMMA_BOTH_TYPES(64, 32, 32, 33, 34, 35, 36, 37, 38)
 SKIPTILE_WGMMA_BOTH_TYPES(80, 40, 40, 41, 42, 43, 44, 45, 46)
 SKIPTILE_WGMMA_BOTH_TYPES(96, 48, 48, 49, 50, 51, 52, 53, 54)

@@ -17,6 +17,7 @@ inline constexpr int kPageParts = 32;  // of a row of the page table, which a GP
 // How a GPU divides the work. A warp holds 16 (token, head) pairs.
 struct AttendPlan {
   static constexpr int kConsumerWarps = 11;
+  static constexpr int kWarpgroupPairs = 192;
   static constexpr int kMaxSplits = 64;
 
   bool alone = false;  // each warp loads its one token's keys for itself
@@ -31,6 +32,9 @@ struct AttendPlan {
 
   AttendPlan() = default;
   AttendPlan(const Problem& problem, Device device, Branch branch = Branch::kSelected);
+
+  // For Hopper's kernel, which has whole warpgroups and splits no list.
+  static AttendPlan for_warpgroups(const Problem& problem);
 };
 
 // out and lse, where they are wanted.
@@ -53,6 +57,7 @@ struct AttendParams : Problem, Outputs {
   // Where no selection has checked the pages: [batch, kPageParts], not zero for a part with a bad
   // one.
   int* bad_pages = nullptr;
+  int* next_job = nullptr;
   Branch branch = Branch::kSelected;
   int window = 0;
   Heads gates;  // NSA's, with a channel for each branch

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/softmax/softmax.cuh"
+#include "cuda/ptx/async_copy.cuh"
 #include "topk/attend/attend.h"
 
 namespace skiptile::topk {
@@ -37,6 +38,11 @@ __device__ __forceinline__ void sort_list(Entry* list, int capacity) {
       __syncwarp();
     }
   }
+}
+
+// Its first line, which is all of a short list.
+__device__ __forceinline__ void prefetch_list(const BlockLists& lists, int kv_head, int row) {
+  if (lists.count > 0) ptx::prefetch_to_l2(lists.entries.address(kv_head, row));
 }
 
 // A warp reads one token's list, and returns how many of its entries count. They come first, in
@@ -76,31 +82,35 @@ class ListMerger {
  public:
   __device__ ListMerger(const uint16_t* list, int begin, int end)
       : list_(list), at_(begin), end_(end) {
-    skip_repeats();
+    while (at_ > 0 && at_ < end_ && list_[at_] == list_[at_ - 1]) ++at_;  // an earlier part has it
+    head_ = read();
+    following_ = read();
   }
 
   // Gives the next block, and the lanes whose lists hold it.
   __device__ __forceinline__ bool next(int& block, uint32_t& lanes) {
-    block = __reduce_min_sync(gpu::kAllLanes, head_);
-    lanes = __ballot_sync(gpu::kAllLanes, head_ == block);
-    if (block == kNoBlock<uint16_t>) return false;
-    if (head_ == block) {
-      ++at_;
-      skip_repeats();
-    }
+    do {
+      block = __reduce_min_sync(gpu::kAllLanes, head_);
+      if (block == kNoBlock<uint16_t>) return false;
+      lanes = __ballot_sync(gpu::kAllLanes, head_ == block);
+      if (head_ == block) {
+        head_ = following_;
+        following_ = read();
+      }
+    } while (block == last_);
+    last_ = block;
     return true;
   }
 
  private:
-  __device__ __forceinline__ void skip_repeats() {
-    while (at_ > 0 && at_ < end_ && list_[at_] == list_[at_ - 1]) ++at_;
-    head_ = at_ < end_ ? list_[at_] : kNoBlock<uint16_t>;
-  }
+  __device__ __forceinline__ int read() { return at_ < end_ ? list_[at_++] : kNoBlock<uint16_t>; }
 
   const uint16_t* list_;
   int at_;
   int end_;
   int head_;
+  int following_;  // so that no step waits for shared memory
+  int last_ = -1;
 };
 
 }  // namespace skiptile::topk

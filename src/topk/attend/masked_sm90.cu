@@ -48,6 +48,13 @@ template <int kBoxes, int kTokens>
 struct TokenRules {
   int steps;                      // a Hiding
   uint8_t seen[kBoxes][kTokens];  // of each 64 keys, from the first
+
+  // Whether no row of a warp sees any key of the tile, so that it can skip the softmax.
+  __device__ __forceinline__ bool blind(const engine::EngineParams& params, int first_row) const {
+    static_assert(kBoxes <= 2, "half a warp reads each");
+    const int token = params.schedule.tile.heads.quotient(first_row + lane_index() % 16);
+    return __all_sync(gpu::kAllLanes, seen[lane_index() / 16 % kBoxes][token] == 0);
+  }
 };
 
 template <bool, int kCount, int kBoxes, int kTokens>

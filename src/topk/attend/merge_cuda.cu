@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kMaxChannels* kMaxParts, 1)
   const int head = blockIdx.x % params.shape.heads;
   const int token = blockIdx.x / params.shape.heads % rows;
   const QueryTile tile = params.tile(blockIdx.x / params.shape.heads / rows, plan.tile_rows);
-  gpu::await_previous_kernel();
+  gpu::follow_previous_kernel();
   if (token >= tile.rows || !params.is_sparse(tile.first_position + token)) return;
 
   const int head_dim = params.shape.head_dim;

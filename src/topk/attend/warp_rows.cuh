@@ -10,6 +10,28 @@ struct Pair {
   int head;  // -1 if the row only pads
 };
 
+// Calls body(read), where read(column) gives this lane's two elements of the eight from that column
+// of a row. The choice stays outside the body's loop, so that its loads go out together.
+template <class Body>
+__device__ __forceinline__ void with_pair_reader(const Heads& tensor, int64_t row, Body body) {
+  const int64_t stride = tensor.channel_stride;
+  const uint16_t* own =
+      static_cast<const uint16_t*>(tensor.data) + row + engine::first_column() * stride;
+  if (tensor.vector_rows) {
+    return body([&](int column) { return *reinterpret_cast<const uint32_t*>(own + column); });
+  }
+  body([&](int column) {
+    return own[column * stride] | uint32_t{own[(column + 1) * stride]} << 16;
+  });
+}
+
+template <DType kType>
+__device__ __forceinline__ void blend_pair(AttendParams::Blend blend, uint32_t held, float* own) {
+  const float2 before = gpu::unpack_halves<kType>(held);
+  own[0] = blend.held * before.x + blend.own * own[0];
+  own[1] = blend.held * before.y + blend.own * own[1];
+}
+
 // Ends the softmax, and writes the rows of pair_of(half) to `out` or, if split, for the merge.
 template <DType kType, int kCount, class PairOf>
 __device__ __forceinline__ void write_rows(const AttendParams& params, const QueryTile& tile,
@@ -44,30 +66,18 @@ __device__ __forceinline__ void write_rows(const AttendParams& params, const Que
     if (engine::first_column() == 0) {
       params.store_lse(params.query_offset(params.lse, tile, token, head), rows[half].log2());
     }
-    uint16_t* row = static_cast<uint16_t*>(out.data) + params.query_offset(out, tile, token, head);
+    const int64_t first = params.query_offset(out, tile, token, head);
+    uint16_t* row = static_cast<uint16_t*>(out.data) + first;
     if (params.blends()) {
       const AttendParams::Blend blend = params.blend(tile, token, head);
       uint32_t held[kCount / 4];  // so that the loads go out together
-      const auto read_all = [&](auto read) {
+      with_pair_reader(out, first, [&](auto read) {
 #pragma unroll
-        for (int at = 0; at < kCount / 4; ++at)
-          held[at] = read(lesser(8 * at, head_dim - 8) + engine::first_column());
-      };
-      if (out.vector_rows) {
-        read_all([&](int column) { return *reinterpret_cast<const uint32_t*>(row + column); });
-      } else {
-        read_all([&](int column) {
-          return row[column * out.channel_stride] | uint32_t{row[(column + 1) * out.channel_stride]}
-                                                        << 16;
-        });
-      }
+        for (int at = 0; at < kCount / 4; ++at) held[at] = read(lesser(8 * at, head_dim - 8));
+      });
 #pragma unroll
-      for (int at = 0; at < kCount / 4; ++at) {
-        const float2 before = gpu::unpack_halves<kType>(held[at]);
-        float* own = sums + 4 * at + 2 * half;
-        own[0] = blend.held * before.x + blend.own * own[0];
-        own[1] = blend.held * before.y + blend.own * own[1];
-      }
+      for (int at = 0; at < kCount / 4; ++at)
+        blend_pair<kType>(blend, held[at], sums + 4 * at + 2 * half);
     }
     for_each_column([&](int column, float low, float high) {
       const uint32_t both = gpu::pack_halves<kType>(low, high);

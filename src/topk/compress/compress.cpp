@@ -10,14 +10,13 @@ int64_t compressed_rows(int64_t total_k, const Config& config) {
   return total_k < config.kernel ? 0 : (total_k - config.kernel) / config.stride + 1;
 }
 
-CompressParams compress_params(const Tensor& k, const Config& config, const CompressedKeys& out,
-                               const SequenceTable& sequences) {
-  return {Windows(k.unsqueezed(0), out.keys.unsqueezed(0), config),
-          sequences,
-          static_cast<int>(out.keys.size(0)),
-          static_cast<int32_t*>(out.offsets.data),
-          out.offsets.stride(0),
-          static_cast<int>(out.keys.size(0))};
+void run_compression(const Context& context, const Tensor& k, const Config& config,
+                     const CompressedKeys& out, const SequenceTable& sequences) {
+  const auto rows = static_cast<int>(out.keys.size(0));
+  const WindowOffsets offsets(sequences, config, out.offsets, rows);
+  run(context, offsets);
+  if (rows == 0) return;
+  run(context, CompressParams{{k.unsqueezed(0), out.keys.unsqueezed(0), config}, offsets, rows});
 }
 
 void compress_keys(const Context& context, const Tensor& k, const Config& config,
@@ -37,7 +36,7 @@ void compress_keys(const Context& context, const Tensor& k, const Config& config
                  {{"k", k},
                   {"cu_seqlens_q", sequences.cu_seqlens_q},
                   {"cu_seqlens_k", sequences.cu_seqlens_k}});
-  run(context, compress_params(k, config, out, table));
+  run_compression(context, k, config, out, table);
 }
 
 void update_compressed(const Context& context, const PagedCache& cache, const Tensor& page_table,

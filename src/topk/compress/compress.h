@@ -25,26 +25,40 @@ struct Windows {
         rules(config) {}
 };
 
-struct CompressParams : Windows {
+// Where each sequence's windows begin among those of a packed batch.
+struct WindowOffsets {
   SequenceTable sequences;
-  int rows;
-  int32_t* offsets;
-  int64_t offset_stride;
-  int most_offset;  // `rows`, unless the keys are the caller's and only the offsets are written
+  BlockRules rules;
+  int32_t* data;
+  int64_t stride;
+  int most;  // offsets that fall can make sequences overlap, and ask for more rows than there are
 
-  SKIPTILE_HD int32_t& offset(int sequence) const { return offsets[sequence * offset_stride]; }
+  WindowOffsets(const SequenceTable& sequences, const Config& config, const Tensor& offsets,
+                int64_t most)
+      : sequences(sequences),
+        rules(config),
+        data(static_cast<int32_t*>(offsets.data)),
+        stride(offsets.stride(0)),
+        most(static_cast<int>(most)) {}
 
-  // The first key of a row's window, or -1 for a row after the last sequence's. The offsets must
-  // have been written.
+  SKIPTILE_HD int32_t& operator[](int sequence) const { return data[sequence * stride]; }
+
+  // The first key of a row's window, or -1 for a row after the last sequence's.
   SKIPTILE_HD int64_t first_key(int row) const {
-    if (row >= offset(sequences.count())) return -1;
+    const WindowOffsets& offsets = *this;
+    if (row >= offsets[sequences.count()]) return -1;
     int low = 0;
     for (int high = sequences.count(); high - low > 1;) {
       const int middle = (low + high) / 2;
-      (offset(middle) <= row ? low : high) = middle;
+      (offsets[middle] <= row ? low : high) = middle;
     }
-    return sequences[low].k_begin + int64_t{row - offset(low)} * rules.stride.value();
+    return sequences[low].k_begin + int64_t{row - offsets[low]} * rules.stride.value();
   }
+};
+
+struct CompressParams : Windows {
+  WindowOffsets offsets;  // which have been written
+  int rows;
 };
 
 struct UpdateParams : Windows {
@@ -71,11 +85,14 @@ struct UpdateParams : Windows {
 };
 
 // `k` is [tokens, kv_heads, head_dim], and the arguments have been checked.
-CompressParams compress_params(const Tensor& k, const Config& config, const CompressedKeys& out,
-                               const SequenceTable& sequences);
+void run_compression(const Context& context, const Tensor& k, const Config& config,
+                     const CompressedKeys& out, const SequenceTable& sequences);
 
+void run_cuda(const Context& context, const WindowOffsets& offsets);
 void run_cuda(const Context& context, const CompressParams& params);
 void run_cuda(const Context& context, const UpdateParams& params);
+template <Isa>
+void run_cpu(const WindowOffsets& offsets);
 template <Isa>
 void run_cpu(const CompressParams& params);
 template <Isa>

@@ -38,15 +38,19 @@ int64_t window_bytes(const Windows& windows) {
 }  // namespace
 
 template <>
-void run_cpu<cpu::kIsa>(const CompressParams& params) {
-  params.offset(0) = 0;
-  for (int index = 0; index < params.sequences.count(); ++index) {
-    params.offset(index + 1) =
-        params.offset(index) + params.rules.windows_in(params.sequences[index].k_length);
+void run_cpu<cpu::kIsa>(const WindowOffsets& offsets) {
+  offsets[0] = 0;
+  for (int index = 0; index < offsets.sequences.count(); ++index) {
+    offsets[index + 1] =
+        offsets[index] + offsets.rules.windows_in(offsets.sequences[index].k_length);
   }
+}
+
+template <>
+void run_cpu<cpu::kIsa>(const CompressParams& params) {
   cpu::parallel_for(params.rows, window_bytes(params), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const int64_t first = params.first_key(static_cast<int>(row));
+      const int64_t first = params.offsets.first_key(static_cast<int>(row));
       write_mean(
           params, first < 0 ? 0 : params.rules.kernel,
           [&](int key) { return params.k.offset(0, first + key, 0); },

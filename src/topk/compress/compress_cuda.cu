@@ -1,5 +1,6 @@
 // A thread sums a few channels of one window. A block's x runs along a key, and its y over windows.
 #include "cuda/block_scan.cuh"
+#include "cuda/early_launch.cuh"
 #include "cuda/packet.cuh"
 #include "topk/compress/compress.h"
 
@@ -7,7 +8,7 @@ namespace skiptile::topk {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kUpdateBlocks = 2048;
+constexpr int kResidentUpdates = 2;
 
 // run_at(i) is where the window's run i of `stride` keys begins in head 0. Runs do not cross pages.
 template <DType kType, int kWidth, class RunAt>
@@ -33,7 +34,7 @@ __device__ void write_mean(const Windows& windows, int runs, RunAt run_at, int64
     for (int run = 0; run + 1 < runs; run += 2) {
       const int64_t first = own + run_at(run);
       const int64_t second = own + run_at(run + 1);
-#pragma unroll 4
+#pragma unroll 8
       for (int key = 0; key < keys; ++key) {
         add(channels_at(k, first + key * k.token_stride));
         add(channels_at(k, second + key * k.token_stride));
@@ -53,17 +54,18 @@ __device__ void write_mean(const Windows& windows, int runs, RunAt run_at, int64
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    write_offsets(const __grid_constant__ CompressParams params) {
-  params.sequences.report_faults(threadIdx.x, kThreads);
-  if (threadIdx.x == 0) params.offset(0) = 0;
+    write_offsets(const __grid_constant__ WindowOffsets offsets) {
+  const SequenceTable& sequences = offsets.sequences;
+  gpu::follow_previous_kernel();
+  sequences.report_faults(threadIdx.x, kThreads);
+  if (threadIdx.x == 0) offsets[0] = 0;
   int64_t base = 0;
-  for (int first = 0; first < params.sequences.count(); first += kThreads) {
+  for (int first = 0; first < sequences.count(); first += kThreads) {
     const int index = first + threadIdx.x;
-    const bool inside = index < params.sequences.count();
-    const auto [through, total] = gpu::scan_block<int64_t>(
-        inside ? params.rules.windows_in(params.sequences[index].k_length) : 0);
-    // Offsets that fall can make sequences overlap, and ask for more rows than there are.
-    if (inside) params.offset(index + 1) = lesser<int64_t>(base + through, params.most_offset);
+    const bool inside = index < sequences.count();
+    const auto [through, total] =
+        gpu::scan_block<int64_t>(inside ? offsets.rules.windows_in(sequences[index].k_length) : 0);
+    if (inside) offsets[index + 1] = lesser<int64_t>(base + through, offsets.most);
     base += total;
   }
 }
@@ -72,8 +74,9 @@ template <DType kType, int kWidth>
 __global__ void __launch_bounds__(kThreads, 2)
     compress_rows(const __grid_constant__ CompressParams params) {
   const int row = blockIdx.x * blockDim.y + threadIdx.y;
+  gpu::follow_previous_kernel();
   if (row >= params.rows) return;
-  const int64_t first = params.first_key(row);
+  const int64_t first = params.offsets.first_key(row);
   write_mean<kType, kWidth>(
       params, first < 0 ? 0 : params.rules.overlap,
       [&](int run) { return params.k.offset(0, first + run * params.rules.stride.value(), 0); },
@@ -82,10 +85,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // The grid's x counts sequences, and the blocks along y share a sequence's windows.
 template <DType kType, int kWidth>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kResidentUpdates)
     update_rows(const __grid_constant__ UpdateParams params) {
   const BlockRules& rules = params.rules;
   const int sequence = blockIdx.x;
+  gpu::follow_previous_kernel();
   const auto [begin, end] = params.stale_windows(sequence);
   for (int window = begin + blockIdx.y * blockDim.y + threadIdx.y; window < end;
        window += gridDim.y * blockDim.y) {
@@ -124,21 +128,25 @@ void with_width(const Windows& windows, Body&& body) {
 
 }  // namespace
 
+void run_cuda(const Context& context, const WindowOffsets& offsets) {
+  gpu::launch_chained(context, true, write_offsets, {1, kThreads}, offsets);
+}
+
 void run_cuda(const Context& context, const CompressParams& params) {
-  gpu::launch(context, write_offsets, {1, kThreads}, params);
-  if (params.rows == 0) return;
   with_width(params, [&](auto type, auto width, dim3 block) {
-    gpu::launch(context, compress_rows<type.value, width.value>,
-                {gpu::grid_size(ceil_div(params.rows, block.y)), block}, params);
+    gpu::launch_chained(context, true, compress_rows<type.value, width.value>,
+                        {gpu::grid_size(ceil_div(params.rows, block.y)), block}, params);
   });
 }
 
 void run_cuda(const Context& context, const UpdateParams& params) {
+  // One wave, because most blocks of a decode step only find that they have no window.
+  const int resident = kResidentUpdates * gpu::device_info(context.device).multiprocessors;
   const int windows = greater(params.rules.windows_in(params.paging.capacity), 1);
   with_width(params, [&](auto type, auto width, dim3 block) {
     const int most = ceil_div(windows, block.y);
-    const dim3 grid(params.paging.batch, clamped(kUpdateBlocks / params.paging.batch, 1, most));
-    gpu::launch(context, update_rows<type.value, width.value>, {grid, block}, params);
+    const dim3 grid(params.paging.batch, clamped(resident / params.paging.batch, 1, most));
+    gpu::launch_chained(context, true, update_rows<type.value, width.value>, {grid, block}, params);
   });
 }
 

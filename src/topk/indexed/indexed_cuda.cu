@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kMaxRankingThreads, 1)
   const IndexedChoice choice(params.rules,
                              row.is_good(params) ? tile.first_position + row.token : -1);
   const float* scores = choice.blocks > params.rules.topk ? row.scores(params.plan) : nullptr;
-  Ranking<kSharedRanks> ranking(params.plan, row, choice.blocks);
+  Ranking<BlockTeam> ranking(row.ranks<kSharedRanks>(params.plan), choice.blocks);
   int present = 0;
   const auto keep = [&](int block, uint32_t rank) {
     ranking.set(block, rank);

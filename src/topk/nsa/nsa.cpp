@@ -146,9 +146,8 @@ void nsa(const Context& context, const NsaInputs& inputs, const Config& config, 
     PrepareParams prepare{problem, outputs, {}, scratch.segments};
     prepare.first_position = problem.longest_k;  // so that the segments are whole sequences
     run(context, prepare);
-    CompressParams offsets = compress_params(k, config, scratch.compressed, problem.sequences);
-    offsets.most_offset = kMaxInt32;  // selection reports those that pass the last row
-    run(context, offsets);
+    // Selection reports offsets that pass the last row.
+    run(context, WindowOffsets(problem.sequences, config, scratch.compressed.offsets, kMaxInt32));
   }
   const SelectParams selection =
       select_params(problem, config, scratch, scratch.blocks, batched(k_compressed));

@@ -1,4 +1,5 @@
 // A coarse key is the mean of compressed keys whose windows lie end to end.
+#include "cuda/early_launch.cuh"
 #include "topk/select/score_passes.cuh"
 
 namespace skiptile::topk {
@@ -10,6 +11,7 @@ constexpr int kBlocksPerMultiprocessor = 8;
 // The grid's x is the sequence. Its y and the threads divide (key, kv head, channel).
 __global__ void __launch_bounds__(kThreads, 4)
     average_windows(const __grid_constant__ SelectParams params) {
+  gpu::follow_previous_kernel();
   const QueryTile tile = params.keys_of(blockIdx.x);
   const int64_t first = params.first_compressed(tile);
   if (first < 0) return;
@@ -43,7 +45,7 @@ void launch_coarse_keys(const Context& context, const SelectParams& params) {
   if (sequences == 0) return;
   const int resident = gpu::device_info(context.device).multiprocessors * kBlocksPerMultiprocessor;
   const dim3 grid(sequences, greater(resident / sequences, kBlocksPerMultiprocessor));
-  gpu::launch(context, average_windows, {grid, kThreads}, params);
+  gpu::launch_chained(context, true, average_windows, {grid, kThreads}, params);
 }
 
 }  // namespace skiptile::topk

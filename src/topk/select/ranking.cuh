@@ -1,5 +1,5 @@
-// A block finds the lowest rank that it keeps by bisection. Scores of one row lie close together,
-// which would pile a radix histogram's atomics onto a few bins.
+// A team of threads finds the lowest rank that it keeps by bisection. Scores of one row lie close
+// together, which would pile a radix histogram's atomics onto a few bins.
 #pragma once
 
 #include "cuda/block_scan.cuh"
@@ -8,6 +8,56 @@
 namespace skiptile::topk {
 
 inline constexpr int kMaxRankingThreads = 1024;
+
+struct RankingStorage {
+  uint32_t parts[2][gpu::kWarpSize];  // two, to keep a reduction from overtaking the last
+  int warp_sums[gpu::kWarpSize];
+};
+
+class BlockTeam {
+ public:
+  static constexpr int kBatch = 4;  // of a thread's candidates, whose loads go out together
+  static constexpr int kUnroll = 1;
+
+  __device__ static int thread() { return threadIdx.x; }
+  __device__ static int size() { return blockDim.x; }
+
+  // With one barrier.
+  template <class WarpReduce>
+  __device__ __forceinline__ uint32_t reduce(uint32_t value, uint32_t neutral, WarpReduce by_warp) {
+    uint32_t* part = gpu::shared_storage<RankingStorage>().parts[turn_ ^= 1];
+    value = by_warp(value);
+    if (lane_index() == 0) part[threadIdx.x / gpu::kWarpSize] = value;
+    __syncthreads();
+    return by_warp(lane_index() < blockDim.x / gpu::kWarpSize ? part[lane_index()] : neutral);
+  }
+
+  __device__ __forceinline__ static gpu::Scanned<int> scan(int value) {
+    return gpu::scan_block(value, gpu::shared_storage<RankingStorage>().warp_sums);
+  }
+
+ private:
+  int turn_ = 0;
+};
+
+struct WarpTeam {
+  static constexpr int kBatch = 8;
+  static constexpr int kUnroll = 2;
+
+  __device__ static int thread() { return lane_index(); }
+  __device__ static int size() { return gpu::kWarpSize; }
+
+  template <class WarpReduce>
+  __device__ __forceinline__ static uint32_t reduce(uint32_t value, uint32_t, WarpReduce by_warp) {
+    __syncwarp();
+    return by_warp(value);
+  }
+
+  __device__ __forceinline__ static gpu::Scanned<int> scan(int value) {
+    const int through = gpu::scan_warp(value);
+    return {through, __shfl_sync(gpu::kAllLanes, through, gpu::kWarpSize - 1)};
+  }
+};
 
 // One list of one token. The grid counts (item of the chunk, token, list).
 struct RankedRow {
@@ -25,6 +75,15 @@ struct RankedRow {
     return place.scores + (token * plan.lists + list) * plan.row_floats();
   }
 
+  // Where no shared memory holds them, they follow the item's scores.
+  template <bool kShared>
+  __device__ uint32_t* ranks(const SelectPlan& plan) const {
+    if (kShared) return reinterpret_cast<uint32_t*>(&gpu::shared_storage<RankingStorage>() + 1);
+    return reinterpret_cast<uint32_t*>(place.scores) +
+           round_up(plan.tile_rows * plan.lists * plan.row_floats(), 4) +
+           (token * plan.lists + list) * plan.blocks;
+  }
+
   // False, after reporting it, if the sequence lacks keys or pages. The whole block calls this.
   __device__ bool is_good(const SelectParams& params) const {
     const QueryTile& tile = place.tile;
@@ -34,23 +93,13 @@ struct RankedRow {
   }
 };
 
-struct RankingStorage {
-  uint32_t parts[2][gpu::kWarpSize];  // two, to keep a reduction from overtaking the last
-  int warp_sums[gpu::kWarpSize];
-};
-
-// The whole block calls each method.
-template <bool kSharedRanks>
+// The whole team calls each method.
+template <class Team>
 class Ranking {
  public:
-  __device__ Ranking(const SelectPlan& plan, const RankedRow& row, int candidates)
-      : shared_(gpu::shared_storage<RankingStorage>()), candidates_(candidates) {
-    const int rows = plan.tile_rows * plan.lists;
-    ranks_ = kSharedRanks ? reinterpret_cast<uint32_t*>(&shared_ + 1)
-                          : reinterpret_cast<uint32_t*>(row.place.scores) +
-                                round_up(rows * plan.row_floats(), 4) +
-                                (row.token * plan.lists + row.list) * plan.blocks;
-    if (candidates + threadIdx.x < round_up(candidates, 4)) ranks_[candidates + threadIdx.x] = 0;
+  __device__ Ranking(uint32_t* ranks, int candidates) : ranks_(ranks), candidates_(candidates) {
+    const int past = candidates + Team::thread();
+    if (past < round_up(candidates, 4)) ranks_[past] = 0;
   }
 
   // The ends of the range stay out of the search's, which they would only widen.
@@ -61,20 +110,20 @@ class Ranking {
   }
 
   __device__ __forceinline__ int sum(int value) {
-    return reduce(value, 0, [](uint32_t x) { return __reduce_add_sync(gpu::kAllLanes, x); });
+    return team_.reduce(value, 0, [](uint32_t x) { return __reduce_add_sync(gpu::kAllLanes, x); });
   }
 
   // Calls take(place, candidate) for the `wanted` best, with places in the candidates' order.
   template <class Take>
   __device__ __forceinline__ void take_best(int wanted, Take take) {
-    const uint32_t lowest =
-        reduce(below_lowest_, ~0U, [](uint32_t x) { return __reduce_min_sync(gpu::kAllLanes, x); });
+    const uint32_t lowest = team_.reduce(
+        below_lowest_, ~0U, [](uint32_t x) { return __reduce_min_sync(gpu::kAllLanes, x); });
     const uint32_t highest =
-        reduce(highest_, 0, [](uint32_t x) { return __reduce_max_sync(gpu::kAllLanes, x); });
+        team_.reduce(highest_, 0, [](uint32_t x) { return __reduce_max_sync(gpu::kAllLanes, x); });
     const auto count_reaching = [&](uint32_t rank) {
       int count = 0;
-#pragma unroll 1
-      for (int at = threadIdx.x; at < ceil_div(candidates_, 4); at += blockDim.x) {
+#pragma unroll Team::kUnroll
+      for (int at = Team::thread(); at < ceil_div(candidates_, 4); at += Team::size()) {
         const uint4 four = reinterpret_cast<const uint4*>(ranks_)[at];
         count += (four.x >= rank) + (four.y >= rank) + (four.z >= rank) + (four.w >= rank);
       }
@@ -87,44 +136,35 @@ class Ranking {
   }
 
  private:
-  // With one barrier.
-  template <class WarpReduce>
-  __device__ __forceinline__ uint32_t reduce(uint32_t value, uint32_t neutral, WarpReduce by_warp) {
-    uint32_t* part = shared_.parts[turn_ ^= 1];
-    value = by_warp(value);
-    if (lane_index() == 0) part[threadIdx.x / gpu::kWarpSize] = value;
-    __syncthreads();
-    return by_warp(lane_index() < blockDim.x / gpu::kWarpSize ? part[lane_index()] : neutral);
-  }
-
   // Each thread takes a run of candidates.
   template <class Take>
   __device__ __forceinline__ void list(uint32_t threshold, int wanted, Take take) {
-    const int length = ceil_div(candidates_, blockDim.x) | 1;  // odd, to spread over the banks
-    const int begin = threadIdx.x * length;
+    const int length = ceil_div(candidates_, Team::size()) | 1;  // odd, to spread over the banks
+    const int begin = Team::thread() * length;
     const int end = lesser(begin + length, candidates_);
     constexpr int kTie = 1 << 10;  // fewer candidates than this exceed the threshold
     static_assert(kMaxListed < kTie, "both counts share a word");
     int counts = 0;
-#pragma unroll 1
+#pragma unroll Team::kUnroll
     for (int at = begin; at < end; ++at)
       counts += ranks_[at] > threshold ? 1 : ranks_[at] == threshold ? kTie : 0;
-    const auto [through, total] = gpu::scan_block(counts, shared_.warp_sums);
+    const auto [through, total] = Team::scan(counts);
     const int ties_wanted = wanted - total % kTie;
     int ties = (through - counts) / kTie;
     int place = (through - counts) % kTie + lesser(ties, ties_wanted);
-#pragma unroll 1
-    for (int at = begin; at < end && counts != 0; ++at) {
-      if (ranks_[at] > threshold || (ranks_[at] == threshold && ties++ < ties_wanted)) {
-        take(place++, at);
-      }
+#pragma unroll Team::kUnroll
+    for (int at = counts != 0 ? begin : end; at < end; ++at) {
+      const uint32_t rank = ranks_[at];
+      const bool is_best = rank > threshold || (rank == threshold && ties < ties_wanted);
+      if (is_best) take(place, at);
+      place += is_best;
+      ties += rank == threshold;
     }
   }
 
-  RankingStorage& shared_;
+  Team team_;
   uint32_t* ranks_;
   int candidates_;
-  int turn_ = 0;
   uint32_t below_lowest_ = ~0U;
   uint32_t highest_ = 0;
 };

@@ -28,8 +28,6 @@ __device__ constexpr int pair_in_column(int column) {
   return column / 64 * 64 + column % 8 / 2 * kSlots + column % 64 / 8 * 2 + column % 2;
 }
 
-enum class Pass { kSums, kShares };
-
 // A block's item and split of the keys.
 struct Place {
   QueryTile tile;
@@ -38,19 +36,23 @@ struct Place {
   float* partial_sums;  // [splits, columns]
   float* scores;        // [tile_rows, lists, row_floats]
 
-  __device__ static Place of(const SelectParams& params, int first_item, int in_chunk,
-                             int split = 0) {
+  // The item has that part of the workspace.
+  __device__ static Place in_part(const SelectParams& params, int item, int part, int split = 0) {
     const SelectPlan& plan = params.plan;
-    const int item = first_item + in_chunk;
     const int kv_heads = params.shape.kv_heads;
-    float* scratch = params.scratch + in_chunk * plan.item_floats;
+    float* scratch = params.scratch + part * plan.item_floats;
     return {params.tile(plan.slot_of(item, kv_heads), plan.tile_rows), item % kv_heads, split,
             scratch, scratch + plan.scores_at};
   }
 
+  __device__ static Place of(const SelectParams& params, int first_item, int in_chunk,
+                             int split = 0) {
+    return in_part(params, first_item + in_chunk, in_chunk, split);
+  }
+
   // `index` counts (item of the chunk, split).
   __device__ static Place of(const SelectParams& params, int first_item, Pass pass, int index) {
-    const int splits = (pass == Pass::kSums ? params.plan.sums : params.plan.shares).count;
+    const int splits = params.plan.splits(pass).count;
     return of(params, first_item, index / splits, index % splits);
   }
 
@@ -62,7 +64,7 @@ struct Place {
 
   // The keys that a pass must take here; perhaps none.
   __device__ engine::Interval keys(const SelectParams& params, Pass pass) const {
-    const int size = (pass == Pass::kSums ? params.plan.sums : params.plan.shares).keys;
+    const int size = params.plan.splits(pass).keys;
     return {split * size, lesser((split + 1) * size, all_keys(params, pass))};
   }
 
@@ -80,7 +82,7 @@ struct PassKeys {
   int64_t first;  // negative if the sequence lacks some
 
   __device__ PassKeys(const SelectParams& params, const QueryTile& tile, Pass pass)
-      : is_coarse(pass == Pass::kSums && params.coarse > 1),
+      : is_coarse(params.is_coarse(pass)),
         first(is_coarse ? params.first_coarse(tile) : params.first_compressed(tile)) {}
 
   __device__ const Heads& tensor(const SelectParams& params) const {
@@ -202,6 +204,10 @@ void launch_few_query_passes(const Context& context, const SelectParams& params,
 // With wgmma and TMA. Returns false, having done nothing, where they cannot serve. It may choose
 // other splits for the first pass, which it leaves in the plan.
 bool try_hopper_pass(const Context& context, SelectParams& params, Pass pass, int first_item);
+
+// All the steps in one Hopper kernel, for this chunk and each later one, which it joins to this in
+// the plan. Returns false, having done nothing, where it cannot serve or would be slower.
+bool try_whole_items(const Context& context, SelectParams& params, int first_item);
 
 // For indexers and wide heads, on any GPU.
 void launch_row_pass(const Context& context, const SelectParams& params, Pass pass, int first_item);

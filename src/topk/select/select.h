@@ -6,6 +6,8 @@
 
 namespace skiptile::topk {
 
+enum class Pass { kSums, kShares };
+
 // A pass's keys, divided among thread blocks.
 struct KeySplits {
   int keys = 0;
@@ -25,6 +27,7 @@ struct SelectPlan {
   static constexpr int kTileKeys = 64;
   static constexpr int kWideTileKeys = 128;
   static constexpr int kMaxSplitKeys = 2048;
+  static constexpr int kCoarseSplitKeys = 1024;    // where the logits are kept
   static constexpr int kSharedCandidates = 24064;  // that any GPU can rank in shared memory
   static constexpr int kCpuHeads = 4;              // scored at once
 
@@ -49,6 +52,10 @@ struct SelectPlan {
   // For a GPU's chunk that begins at `first_item`. Shorter rows leave room for more items.
   SelectPlan for_chunk(const Problem& problem, int first_item) const;
 
+  // Those that the engine does not take.
+  int item_count(const Problem& problem) const;
+
+  SKIPTILE_HD KeySplits splits(Pass pass) const { return pass == Pass::kSums ? sums : shares; }
   SKIPTILE_HD int columns() const { return kept_pairs > 0 ? kept_pairs : kColumns; }
   SKIPTILE_HD int row_floats() const { return pitch >> pooled_shift; }
   // The longest items come first.
@@ -130,6 +137,8 @@ struct SelectParams : Problem {
     const Choice found = choice(tile, token);
     return found.needs_scores() ? found.pooled_keys(rules) : 0;
   }
+
+  SKIPTILE_HD bool is_coarse(Pass pass) const { return pass == Pass::kSums && coarse > 1; }
 
   SKIPTILE_HD int64_t first_coarse(const QueryTile& tile) const {
     if (paged) return int64_t{tile.sequence} * coarse_rules.windows_in(paging.capacity);

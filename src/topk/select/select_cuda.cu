@@ -212,7 +212,7 @@ void launch_pass(const Context& context, SelectParams& params, int first_item) {
     return launch_row_pass(context, params, Sink::kPass, first_item);
   }
   const SelectPlan& plan = params.plan;
-  const int splits = (Sink::kPass == Pass::kSums ? plan.sums : plan.shares).count;
+  const int splits = plan.splits(Sink::kPass).count;
   const bool narrow = params.shape.head_dim <= 64;
   const gpu::LaunchShape shape{gpu::grid_size(int64_t{plan.chunk_items} * splits), kThreads,
                                narrow ? sizeof(Storage<64>) : sizeof(Storage<128>)};
@@ -228,6 +228,7 @@ void launch_pass(const Context& context, SelectParams& params, int first_item) {
 void run_cuda(const Context& context, const SelectParams& params) {
   if (params.plan.coarse_rows > 0) launch_coarse_keys(context, params);
   for_each_chunk(params, [&](SelectParams& chunk, int first) {
+    if (try_whole_items(context, chunk, first)) return;
     if (chunk.plan.kept_pairs > 0) {
       launch_few_query_passes(context, chunk, first);
     } else if (chunk.plan.pitch > 0) {

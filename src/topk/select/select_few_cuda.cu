@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, kVectors ? 4 : 2)
 // logits. The grid's x counts (item of the chunk, split of those keys), and its y the pairs.
 __global__ void __launch_bounds__(kThreads, 8)
     sum_coarse_logits(const __grid_constant__ SelectParams params, const int first_item) {
-  constexpr int kBatch = 4;  // whose loads go out together
+  constexpr int kBatch = SelectPlan::kCoarseSplitKeys / kThreads;  // whose loads go out together
   __shared__ LogSum parts[kWarps];
   const SelectPlan& plan = params.plan;
   gpu::let_next_kernel_start();

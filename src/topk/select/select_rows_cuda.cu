@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 void launch_row_pass(const Context& context, const SelectParams& params, Pass pass,
                      int first_item) {
   const SelectPlan& plan = params.plan;
-  const int splits = (pass == Pass::kSums ? plan.sums : plan.shares).count;
+  const int splits = plan.splits(pass).count;
   const dim3 grid(gpu::grid_size(int64_t{plan.chunk_items} * splits),
                   ceil_div(plan.tile_rows << plan.group_shift, kPairs));
   const bool wide = params.shape.head_dim > 128;

@@ -1,38 +1,22 @@
 // The passes over a packed batch's keys, with wgmma and TMA. There is no producer. Four warpgroups
 // share a multiprocessor, so while one exponentiates, another has a product ready.
-#include "attention/forward/key_map.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "topk/select/key_ring.cuh"
-#include "topk/select/score_passes.cuh"
+#include "topk/select/hopper_tiles.cuh"
 
 namespace skiptile::topk {
 namespace {
 
-constexpr int kPairs = SelectPlan::kColumns;  // of an item
 constexpr int kRowKeys = SelectPlan::kWideTileKeys;
 constexpr int kRowThreads = 4 * ptx::kWarpgroupThreads;
-constexpr int kColumnKeys = SelectPlan::kTileKeys;
-constexpr int kColumnThreads = 2 * ptx::kWarpgroupThreads;
 
 using RowLogits = float[kRowKeys / 2];
-
-template <int kThreads, int kColumns, class PairOf>
-__device__ __forceinline__ void start_queries(gpu::SwizzledTile<kPairs, kColumns>& tile,
-                                              const SelectParams& params, const Place& place,
-                                              PairOf pair_of) {
-  engine::load_rows<kThreads, 2>(tile, params.q, kColumns, params.negate_q, threadIdx.x,
-                                 [&](int row) { return place.query_row(params, pair_of(row)); });
-  ptx::commit_copies();
-}
 
 __device__ __forceinline__ int pair_in_row(int half) {
   return threadIdx.x / gpu::kWarpSize * 16 + engine::row_of_half(half);
 }
 
-// The first pass: attention without V.
 struct SumOfExponentials {
   static constexpr Pass kPass = Pass::kSums;
-  engine::OnlineSoftmax<DType::kBFloat16> softmax;  // no weight is rounded, so any range will do
+  RowSoftmax softmax;
 
   __device__ SumOfExponentials(const SelectParams&, const Place&) {}
 
@@ -41,14 +25,9 @@ struct SumOfExponentials {
   }
 
   __device__ __forceinline__ void finish(const SelectParams& params, const Place& place) {
-    float no_output[4] = {};
-    LogSum rows[2];
-    softmax.finish(no_output, params.log2_scale, rows);
-    if (engine::first_column() != 0) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      place.partial_sums[place.split * kPairs + pair_in_row(half)] = rows[half].log2();
-    }
+    end_rows(softmax, params.log2_scale, [&](int half, float log2_sum) {
+      place.partial_sums[place.split * kPairs + pair_in_row(half)] = log2_sum;
+    });
   }
 };
 
@@ -94,6 +73,21 @@ struct HighestLogits {
   __device__ void finish(const SelectParams&, const Place&) {}
 };
 
+// This block's part of a pass. It has no keys if there is nothing to do.
+struct Part {
+  Place place;
+  engine::Interval keys;
+  int first_row = 0;  // of those keys, in the map
+
+  __device__ Part(const SelectParams& params, int first_item, Pass pass)
+      : place(Place::of(params, first_item, pass, blockIdx.x)), keys(place.keys(params, pass)) {
+    if (keys.size() <= 0) return;
+    const int64_t first = PassKeys(params, place.tile, pass).first;
+    if (first < 0) keys = {};
+    first_row = static_cast<int>(first) + keys.begin;
+  }
+};
+
 template <int kColumns>
 struct RowStorage {
   static constexpr int kStages = 6;
@@ -110,28 +104,22 @@ __global__ void __launch_bounds__(kRowThreads, 1)
     reduce_rows(const __grid_constant__ SelectParams params,
                 const __grid_constant__ CUtensorMap map, const int first_item) {
   using Storage = RowStorage<kColumns>;
-  using Tile = typename Storage::Ring::Tile;
-  using QueryTileData = gpu::SwizzledTile<kPairs, kColumns>;
   auto& shared = gpu::shared_storage<Storage>();
-  const Place place = Place::of(params, first_item, Sink::kPass, blockIdx.x);
-  const engine::Interval keys = place.keys(params, Sink::kPass);
-  if (keys.size() <= 0) return;
-  const int64_t first_row = PassKeys(params, place.tile, Sink::kPass).first;
-  if (first_row < 0) return;
-  typename Storage::Ring ring(shared.stages, shared.barriers, map, first_row + keys.begin,
+  const Part part(params, first_item, Sink::kPass);
+  const Place& place = part.place;
+  const engine::Interval keys = part.keys;
+  if (uniform(keys.size()) <= 0) return;
+  shared.barriers.init();
+  typename Storage::Ring::Position reading;
+  typename Storage::Ring ring(shared.stages, shared.barriers, reading, map, part.first_row,
                               place.kv_head, keys.size());
 
-  auto& query_tile = reinterpret_cast<QueryTileData&>(shared.stages[Storage::kStages - 2]);
+  auto& query_tile = reinterpret_cast<ItemQueries<kColumns>&>(shared.stages[Storage::kStages - 2]);
   start_queries<kRowThreads>(query_tile, params, place, [](int row) { return row; });
   ptx::wait_for_copies<0>();
   __syncthreads();
   uint32_t queries[kColumns / 4];
-  const int warp_row = threadIdx.x / gpu::kWarpSize * 16;
-  const uint32_t q_at = ptx::shared_address(&query_tile) +
-                        QueryTileData::offset(warp_row + lane_index() % 16, lane_index() / 16);
-#pragma unroll
-  for (int step = 0; step < kColumns / 16; ++step)
-    ptx::load_matrices(queries + 4 * step, QueryTileData::along(q_at, step));
+  read_operands(query_tile, threadIdx.x / gpu::kWarpSize * 16, queries);
   ptx::fence_for_async_reads();
   __syncthreads();
 
@@ -144,36 +132,19 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   }
   Sink sink(params, place);
   RowLogits logits;
-  ring.walk(
-      [&](ptx::MatrixDescriptor tile) {
-        ptx::wgmma<kType, false, false>(logits, queries, tile.at(0));
-#pragma unroll
-        for (int step = 1; step < kColumns / 16; ++step) {
-          ptx::wgmma<kType, true, false>(logits, queries + 4 * step, tile.at(Tile::along(0, step)));
-        }
-      },
-      [&](int tile) {
-        ptx::pin(logits);
-        const int key = keys.begin + tile * kRowKeys;
-        if (__any_sync(gpu::kAllLanes, ends[0] < key + kRowKeys)) {
-          const int first = key + engine::first_column();
-          engine::hide_from(logits, {ends[0] - first, ends[1] - first});
-        }
-        sink.take(params, key, logits);
-      });
+  ring.walk([&](ptx::MatrixDescriptor tile,
+                int) { multiply_rows<kType, kColumns>(logits, queries, tile); },
+            [&](int tile) {
+              ptx::pin(logits);
+              const int key = keys.begin + tile * kRowKeys;
+              if (__any_sync(gpu::kAllLanes, ends[0] < key + kRowKeys)) {
+                const int first = key + engine::first_column();
+                engine::hide_from(logits, {ends[0] - first, ends[1] - first});
+              }
+              sink.take(params, key, logits);
+            });
   sink.finish(params, place);
 }
-
-// With a head_dim of 128, two of these fill a multiprocessor's shared memory exactly.
-template <int kColumns>
-struct ColumnStorage {
-  static constexpr int kStages = 3;
-  static constexpr int kResident = kColumns <= 128 ? 2 : 1;
-  using Ring = KeyRing<kColumnKeys, kColumns, kColumnThreads / gpu::kWarpSize, kStages, 1>;
-  gpu::SwizzledTile<kPairs, kColumns> queries;
-  typename Ring::Tile stages[kStages];  // the log-sum-exps pass through the last
-  typename Ring::Barriers barriers;
-};
 
 // What takes the place of Shares for an indexer.
 struct Relus {
@@ -190,57 +161,25 @@ struct Relus {
   }
 };
 
-// A warpgroup multiplies 64 keys by 128 pairs, and adds up each token's heads.
 template <DType kType, int kColumns, class Terms>
 __global__ void __launch_bounds__(kColumnThreads, ColumnStorage<kColumns>::kResident)
     sum_columns(const __grid_constant__ SelectParams params,
                 const __grid_constant__ CUtensorMap map, const int first_item) {
-  using Storage = ColumnStorage<kColumns>;
-  using Tile = typename Storage::Ring::Tile;
-  using QueryTileData = gpu::SwizzledTile<kPairs, kColumns>;
-  auto& shared = gpu::shared_storage<Storage>();
-  const Place place = Place::of(params, first_item, Pass::kShares, blockIdx.x);
-  const engine::Interval keys = place.keys(params, Pass::kShares);
-  if (keys.size() <= 0) return;
-  const int64_t first_row = params.first_compressed(place.tile);
-  if (first_row < 0) return;
-  typename Storage::Ring ring(shared.stages, shared.barriers, map, first_row + keys.begin,
-                              place.kv_head, keys.size());
-
+  using Ring = typename ColumnStorage<kColumns>::Ring;
+  auto& shared = gpu::shared_storage<ColumnStorage<kColumns>>();
+  const Part part(params, first_item, Pass::kShares);
+  const Place& place = part.place;
+  if (uniform(part.keys.size()) <= 0) return;
+  shared.barriers.init();
+  typename Ring::Position reading;
+  Ring ring(shared.stages, shared.barriers, reading, map, part.first_row, place.kv_head,
+            part.keys.size());
   start_queries<kColumnThreads>(shared.queries, params, place,
                                 [](int row) { return pair_in_column(row); });
-  auto* log2_sums = reinterpret_cast<float*>(&shared.stages[Storage::kStages - 1]);
-  if constexpr (std::is_same_v<Terms, Shares>) merge_sums(params, place, log2_sums);
-  __syncthreads();
-  const int group = __shfl_sync(gpu::kAllLanes, threadIdx.x / ptx::kWarpgroupThreads, 0);
-  const int first_pair = group * (kPairs / 2) + lane_index() % 4 * kSlots;
-  const Terms terms[] = {{log2_sums, first_pair}, {log2_sums, first_pair + 64}};
-  ptx::wait_for_copies<0>();
-  ptx::fence_for_async_reads();
-  __syncthreads();
-
-  const ptx::MatrixDescriptor queries(ptx::shared_address(&shared.queries) +
-                                      group * (kPairs / 2) * Tile::kRowBytes);
-  const int first_key = keys.begin + threadIdx.x / gpu::kWarpSize % 4 * 16;
-  // A loop for each size of group, because one for all would spill what each keeps in registers.
-  with_token_slots(params.plan, [&](auto heads) {
-    float logits[4 * kSlots];
-    ring.walk(
-        [&](ptx::MatrixDescriptor tile) {
-          ptx::wgmma<kType, false>(logits, tile.at(0), queries.at(0));
-#pragma unroll
-          for (int step = 1; step < kColumns / 16; ++step) {
-            ptx::wgmma<kType, true>(logits, tile.at(Tile::along(0, step)),
-                                    queries.at(QueryTileData::along(0, step)));
-          }
-        },
-        [&](int tile) {
-          ptx::pin(logits);
-          const int key = first_key + tile * kColumnKeys;
-          terms[0].template store<heads.value>(params, place, key, logits);
-          terms[1].template store<heads.value>(params, place, key, logits + 2 * kSlots);
-        });
-  });
+  if constexpr (std::is_same_v<Terms, Shares>) {
+    merge_sums(params, place, reinterpret_cast<float*>(&ring.spare_stage()));
+  }
+  store_scores<kType, Terms>(params, place, shared, ring, part.keys.begin);
 }
 
 struct Kernel {
@@ -274,9 +213,6 @@ Kernel kernel_for(const SelectParams& params, Pass pass) {
 }  // namespace
 
 bool try_hopper_pass(const Context& context, SelectParams& params, Pass pass, int first_item) {
-  if (!gpu::use_hopper(context.device) || params.paged || params.compressed_rows > kMaxInt32) {
-    return false;
-  }
   Kernel kernel;
   with_half_type(params.dtype, [&](auto type) {
     if (params.shape.head_dim == 64) kernel = kernel_for<type.value, 64>(params, pass);
@@ -284,18 +220,13 @@ bool try_hopper_pass(const Context& context, SelectParams& params, Pass pass, in
     if (params.shape.head_dim == 256) kernel = kernel_for<type.value, 256>(params, pass);
   });
   SelectPlan& plan = params.plan;
-  const bool is_coarse = pass == Pass::kSums && params.coarse > 1;
-  engine::Shape shape = params.shape;
-  shape.keys = static_cast<int>(is_coarse ? plan.coarse_rows : params.compressed_rows);
   CUtensorMap map;
-  if (kernel.function == nullptr ||
-      !engine::make_key_map(is_coarse ? params.coarse_keys : params.compressed, shape,
-                            kernel.tile_keys, map)) {
+  if (kernel.function == nullptr || !map_pass_keys(context, params, pass, kernel.tile_keys, map)) {
     return false;
   }
   KeySplits& splits = pass == Pass::kSums ? plan.sums : plan.shares;
-  splits = KeySplits::even(ceil_div(plan.pitch, is_coarse ? params.coarse : 1), splits.count,
-                           plan.chunk_items,
+  splits = KeySplits::even(ceil_div(plan.pitch, params.is_coarse(pass) ? params.coarse : 1),
+                           splits.count, plan.chunk_items,
                            kernel.resident * gpu::device_info(context.device).multiprocessors);
   gpu::launch(context, kernel.function,
               {gpu::grid_size(int64_t{plan.chunk_items} * splits.count), kernel.threads,

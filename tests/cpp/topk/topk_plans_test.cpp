@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "topk/attend/attend.h"
+#include "topk/attend/masked.h"
 #include "topk/select/select.h"
 #include "topk_batch.h"
 
@@ -217,6 +218,30 @@ TEST(GpuPlans, FitTheKernelsForEveryGroup) {
         expect_plan_to_fit(sparser, topk::AttendPlan(sparser, Device::cuda()));
       }
     }
+  }
+}
+
+TEST(GpuPlans, GiveHopperWholeWarpgroups) {
+  for (int group = 1; group <= topk::kMaxGroup; ++group) {
+    const auto plan = topk::AttendPlan::for_warpgroups(packed_on_gpu(9000, 9000, group, {}));
+    const int pairs = plan.tile_rows * plan.padded_group;
+    EXPECT_GE(plan.padded_group, group);
+    EXPECT_LE(plan.tile_rows, 32);
+    EXPECT_EQ(pairs % 64, 0);
+    EXPECT_LE(pairs, topk::AttendPlan::kWarpgroupPairs);
+    EXPECT_EQ(16 * (plan.warps - 1), pairs);
+  }
+}
+
+TEST(MaskedPass, LeavesWholeWavesOfTilesToGather) {
+  constexpr int kTileRows = 12;
+  constexpr int kBreakEven = 2 * 96 * 64;
+  for (const auto [rows, keys] : {std::pair{16384, 16384}, {131072, 131072}, {9001, 20000}}) {
+    const int64_t end = topk::masked_pass_end(packed_on_gpu(rows, keys, 16, {}));
+    EXPECT_GE(end, kBreakEven);
+    EXPECT_LT(end, kBreakEven + 132 / kKvHeads * kTileRows);
+    EXPECT_EQ((end - (keys - rows)) % kTileRows, 0);
+    EXPECT_EQ(ceil_div(keys - end, kTileRows) * kKvHeads % 132, 0);
   }
 }
 

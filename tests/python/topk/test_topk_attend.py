@@ -9,10 +9,21 @@ from attention_helpers import (
     on_every_kernel,
     on_one_cpu_and_both_gpu_kernels,
 )
-from helpers import READABLE, WRITABLE, Arena, arrangements, on_each_device
+from helpers import (
+    READABLE,
+    WRITABLE,
+    Arena,
+    arrangements,
+    assert_same_bits,
+    on,
+    on_each_device,
+    to_torch,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from topk_helpers import SMALL, Batch, check_attend, few_examples, head_options
+
+from skiptile import topk
 
 ARRANGEMENTS = arrangements(q=READABLE, k=READABLE, v=READABLE, blocks=WRITABLE, out=WRITABLE)
 
@@ -94,3 +105,48 @@ def test_blocks_that_nobody_lists_are_not_read(device):
     for x in (batch.k, batch.v):
         x[32:96] = x[128:256] = np.nan
     check_attend(batch, same_list(batch, [0, 3, 8, 9]), Arena(device))
+
+
+def lists_with_some_in_common(batch, limit, count):
+    """Runs of blocks that all tokens list, between those that few do."""
+    blocks = np.random.randint(0, limit, (batch.k.shape[1], len(batch.q), count))
+    blocks[..., :4] = 0, 1, limit // 2, limit // 2 + 1
+    blocks[..., 4::3] = np.arange(len(batch.q))[:, None] // 3 % limit
+    return blocks
+
+
+@pytest.mark.memcheck
+@on("cuda")
+@pytest.mark.parametrize(
+    ("group", "head_dim", "queries", "block"),
+    [
+        (16, 128, 1100, 32),
+        (16, 128, 2500, 128),
+        (1, 64, 2600, 64),
+        (7, 128, 1900, 96),
+        (48, 64, 350, 32),
+        (64, 128, 250, 64),
+    ],
+)
+def test_more_tiles_than_multiprocessors(device, group, head_dim, queries, block):
+    lengths = (queries, queries + 3077), 0, (5, 333), 41
+    batch = Batch(replace(SMALL, block=block), *lengths, group=group, head_dim=head_dim, margin=3)
+    blocks = lists_with_some_in_common(batch, (queries + 3077) // block, 9)
+    blocks[..., -1] = (np.arange(len(batch.q)) + 3074) // block  # the first sequence's own
+    blocks[:, queries + 3 :, -1] = 0
+    blocks[:, 100:140] = -1
+    check_attend(batch, blocks, Arena(device, guard_bytes=0))
+
+
+@on("cuda")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_rows_bits_do_not_depend_on_what_its_neighbours_list(device, dtype):
+    config = replace(SMALL, block=64)
+    batch = Batch(config, (1200, 5000), group=16, head_dim=128, dtype=dtype)
+    q, k, v, _ = batch.on(Arena(device))
+    together = same_list(batch, [0, 7, 8, 30, 31, 55])
+    others = np.random.randint(0, 60, together.shape, np.int32)
+    apart = np.where(np.arange(1200)[:, None] % 4 == 0, together, others)
+    apart[:, 4::8] = together[:, 4::8] = others[:, 4::8]
+    first, second = (topk.attend(q, k, v, to_torch(x, device), config) for x in (together, apart))
+    assert_same_bits(first[::4], second[::4])

@@ -146,9 +146,26 @@ def test_more_candidates_than_shared_memory_holds(device):
     check_prefill(batch, Arena(device, guard_bytes=0))
 
 
+WHOLE_ITEMS = {
+    "several_for_each_block": (SMALL, [2300], 16, 128),
+    "packed": (replace(SMALL, pooling="sum"), [900, 0, 70, (150, 1500), (9, 2000)], 12, 64),
+    "coarse": (replace(SMALL, coarse=4), [1300, 499], 33, 128),
+    "odd_windows": (topk.Config(24, 8, 64, 5, 0, 2), [2100, 2050], 2, 64),
+}
+
+
+@pytest.mark.memcheck
+@on("cuda")
+@pytest.mark.parametrize("case", WHOLE_ITEMS)
+def test_enough_queries_to_select_in_one_kernel(device, case):
+    config, lengths, group, head_dim = WHOLE_ITEMS[case]
+    batch = Batch(config, *lengths, group=group, head_dim=head_dim)
+    check_prefill(batch, Arena(device, guard_bytes=0))
+
+
 MASKED = topk.Config(16, 8, 64, topk=3, init_blocks=1, local_blocks=1)
 MASKED_PASSES = {
-    "and_then_a_gather": (MASKED, [600], 16, 128),
+    "and_then_a_gather": (MASKED, [1000], 16, 128),
     "packed": (MASKED, [520, 0, 70, (150, 500), (9, 2000)], 12, 64),
     "more_tokens_than_lanes": (replace(MASKED, init_blocks=0, local_blocks=0), [2100, 2050], 2, 40),
     "long_blocks": (replace(MASKED, block=192, topk=2, init_blocks=0), [1100], 9, 96),

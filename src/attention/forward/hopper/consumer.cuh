@@ -120,11 +120,10 @@ class Consumer : public ConsumerRole<T> {
     finish_values(weights, sums);
   }
 
-  __device__ __forceinline__ static void clear(Sums& sums) {
+  template <int kCount>
+  __device__ __forceinline__ static void clear(float (&values)[kCount]) {
 #pragma unroll
-    for (int value = 0; value < T::kValueDim / 2; ++value) {
-      asm volatile("mov.f32 %0, 0f00000000;" : "+f"(sums[value]));
-    }
+    for (int at = 0; at < kCount; ++at) asm volatile("mov.f32 %0, 0f00000000;" : "+f"(values[at]));
   }
 
   __device__ __forceinline__ void multiply_keys(Logits& logits) {
@@ -160,11 +159,19 @@ class Consumer : public ConsumerRole<T> {
       for (int value = 0; value < T::kKeys / 2; ++value)
         multiply_in_place(logits[value], row_factors_[half_of(value)]);
     }
-    if (steps != 0)
+    bool is_blind = false;
+    if constexpr (requires { &T::Rules::blind; })
+      is_blind = steps != 0 && rules.blind(params_, first_row());
+    if (steps != 0 && !is_blind)
       apply_rules<T::kScales>(logits, params_, job_at(slot_).work, rules, steps, first_row());
     shared_.k_ring.empty[k_.stage].arrive();
     k_.advance();
-    const bool moved = softmax.weigh(logits, params_.log2_scale);
+    bool moved = false;
+    if (is_blind) {
+      clear(logits);
+    } else {
+      moved = softmax.weigh(logits, params_.log2_scale);
+    }
     ptx::pin(logits);
     return moved;
   }

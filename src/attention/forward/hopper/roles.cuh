@@ -18,7 +18,7 @@ __device__ __forceinline__ void take_roles(const EngineParams& params, Produce p
       *static_cast<Storage<T>*>(__cvta_shared_to_generic(__shfl_sync(gpu::kAllLanes, address, 0)));
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
-  const int warp = uniform(threadIdx.x / gpu::kWarpSize);
+  const int warp = gpu::warp_index();
   if (warp < 4) {
     if constexpr (T::kSharesRegisters) ptx::release_registers<T::kProducerRegisters>();
     produce(warp, shared);

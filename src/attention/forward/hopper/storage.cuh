@@ -7,14 +7,13 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/swizzled_tile.cuh"
+#include "cuda/warp.cuh"
 
 namespace skiptile::attention::hopper {
 
+using gpu::uniform;
 using ptx::Barrier;
 using ptx::kWarpgroupThreads;
-
-// Tells ptxas that the warp agrees on a value.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(gpu::kAllLanes, value, 0); }
 
 // An entry of a table of tilings. `Rules` says what a loader tells the consumers about a tile.
 template <HopperTiling kEntry, KeyFormat kFormat = KeyFormat::kOwn, class Rules_ = TileRules>
