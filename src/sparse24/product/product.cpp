@@ -1,6 +1,7 @@
 #include "sparse24/product/product.h"
 
 #include "core/backend.h"
+#include "core/rows.h"
 #include "skiptile/sparse24.h"
 
 namespace skiptile::sparse24 {
@@ -20,9 +21,15 @@ void add_product(const Context& context, const Tensor& d, const Tensor& values, 
   check.disjoint({{"d", d}}, {{"values", values}, {"meta", meta}, {"b", b}});
   if (extent.empty() || d.elements() == 0) return;
 
-  const ProductParams params{extent,         static_cast<int>(b.size(-2)),
-                             Matrix(values), Meta(check, meta),
-                             Matrix(b),      Matrix(d)};
+  const bool widens = values.dtype == DType::kFloat8E4M3;
+  const ProductParams params{extent,
+                             static_cast<int>(b.size(-2)),
+                             Matrix(values),
+                             Meta(check, meta),
+                             Matrix(b),
+                             Matrix(d),
+                             !widens && has_vector_rows(values),
+                             !widens && has_vector_rows(b)};
   check_nibbles(check, params.meta, extent);
   run(context, params);
 }

@@ -12,6 +12,8 @@ struct ProductParams {
   Meta meta;
   Matrix b;
   Matrix d;
+  bool has_vector_values;  // that tensor cores can take 16 bytes at a time
+  bool has_vector_b;
 
   // Sum is float, or for int8 uint32_t, which wraps as int32 does.
   template <class Sum>

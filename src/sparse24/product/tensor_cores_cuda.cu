@@ -27,9 +27,7 @@ struct Stage {
   }
 };
 
-struct Operands {
-  bool has_vector_values;
-  bool has_vector_b;
+struct TileGrid {
   Divisor across;
   Divisor down;
 };
@@ -48,22 +46,21 @@ class Fetch {
   static constexpr int kPerVector = 16 / sizeof(Bits);
   static constexpr int kColumns = 8 * kPerVector;
 
-  __device__ __forceinline__ void start(const ProductParams& params, const Operands& operands,
-                                        Corner corner, int column) {
+  __device__ __forceinline__ void start(const ProductParams& params, Corner corner, int column) {
     const int columns = params.extent.columns;
 #pragma unroll
     for (int at = 0; at < kOwnValues; ++at) {
       const int row = corner.row + value_row(at);
       const int kept = column / 2 + threadIdx.x % 4 * kPerVector;
       const int count = row < params.extent.rows ? columns / 2 - kept : 0;
-      values_[at] = read(params.values, operands.has_vector_values, corner.batch, row, kept, count);
+      values_[at] = read(params.values, params.has_vector_values, corner.batch, row, kept, count);
       words_[at] = count > 0 ? *params.meta.words.at<uint32_t>(corner.batch, row, kept / 16) : 0;
     }
 #pragma unroll
     for (int at = 0; at < 2 * kOwnValues; ++at) {
       const int row = corner.b_row + b_row(at);
       const int first = column + threadIdx.x % 8 * kPerVector;
-      b_[at] = read(params.b, operands.has_vector_b, corner.batch, row, first,
+      b_[at] = read(params.b, params.has_vector_b, corner.batch, row, first,
                     row < params.b_rows ? columns - first : 0);
     }
   }
@@ -204,10 +201,10 @@ __device__ __forceinline__ void add_tile(const ProductParams& params, Corner cor
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads)
-    multiply_portable(const __grid_constant__ ProductParams params, const Operands operands) {
+    multiply_portable(const __grid_constant__ ProductParams params, const TileGrid grid) {
   auto& stages = gpu::shared_storage<Stage[2]>();
-  const auto [rest, tile_column] = operands.across.divide(blockIdx.x);
-  const auto [batch, tile_row] = operands.down.divide(rest);
+  const auto [rest, tile_column] = grid.across.divide(blockIdx.x);
+  const auto [batch, tile_row] = grid.down.divide(rest);
   const Corner corner{static_cast<int>(batch), static_cast<int>(tile_row) * kSide,
                       static_cast<int>(tile_column) * kSide};
   constexpr int kColumns = Fetch<kType>::kColumns;
@@ -217,18 +214,12 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (int column = 0, stage = 0; column - kColumns < params.extent.columns;
        column += kColumns, stage ^= 1) {
-    fetch.start(params, operands, corner, column);
+    fetch.start(params, corner, column);
     if (column > 0) multiply<kType>(stages[stage ^ 1], sums);
     fetch.finish(params, corner, column, stages[stage]);
     __syncthreads();
   }
   add_tile(params, corner, sums);
-}
-
-bool has_vectors(const Matrix& matrix) {
-  const int64_t strides = (matrix.batch_stride | matrix.row_stride) * size_of(matrix.dtype);
-  return matrix.dtype != DType::kFloat8E4M3 && matrix.column_stride == 1 &&
-         (reinterpret_cast<uintptr_t>(matrix.data) | strides) % 16 == 0;
 }
 
 }  // namespace
@@ -237,15 +228,13 @@ void launch_tensor_core_product(const Context& context, const ProductParams& par
   const int across = ceil_div(params.b_rows, kSide);
   const int down = ceil_div(params.extent.rows, kSide);
   const DType dtype = params.values.dtype;
-  gpu::launch(
-      context,
-      dtype == DType::kInt8       ? multiply_portable<DType::kInt8>
-      : dtype == DType::kBFloat16 ? multiply_portable<DType::kBFloat16>
-                                  : multiply_portable<DType::kFloat16>,
-      {gpu::grid_size(int64_t{params.extent.batches} * down * across), kThreads,
-       greater(2 * sizeof(Stage), sizeof(float[kSide][kSumPitch]))},
-      params,
-      Operands{has_vectors(params.values), has_vectors(params.b), Divisor(across), Divisor(down)});
+  gpu::launch(context,
+              dtype == DType::kInt8       ? multiply_portable<DType::kInt8>
+              : dtype == DType::kBFloat16 ? multiply_portable<DType::kBFloat16>
+                                          : multiply_portable<DType::kFloat16>,
+              {gpu::grid_size(int64_t{params.extent.batches} * down * across), kThreads,
+               greater(2 * sizeof(Stage), sizeof(float[kSide][kSumPitch]))},
+              params, TileGrid{Divisor(across), Divisor(down)});
 }
 
 }  // namespace skiptile::sparse24
