@@ -1,4 +1,4 @@
-// A block of the Hopper kernel: its shared memory, its tiles, and the thread that feeds its ring.
+// A block of the Hopper kernel: its shared memory, its tiles, and the threads that feed its ring.
 #pragma once
 
 #include "cuda/early_launch.cuh"
@@ -39,9 +39,12 @@ struct Tiling {
   static constexpr int kRows = kShape.rows();
 
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
-  // Large tiles need the registers of a whole warpgroup of producers.
-  static constexpr bool kTradesRegisters = kPersistent;
-  static constexpr int kThreads = kConsumerThreads + (kTradesRegisters ? kWarpgroupThreads : 32);
+  // Warps that take the chunks in turn, because one can issue only about six in a microsecond. Two
+  // consumers on a single tile are no faster for a second.
+  static constexpr int kFeeders = kConsumers == 1 ? 4 : kPersistent ? 2 : 1;
+  // A persistent block takes the registers of a whole warpgroup of producers.
+  static constexpr int kThreads =
+      kConsumerThreads + (kPersistent ? kWarpgroupThreads : 32 * kFeeders);
 
   static constexpr int kChunkBytes = layout_of(kType).bytes();
   static constexpr int kXBytes = 128 * kTokens;
@@ -128,14 +131,17 @@ __device__ void prefetch_weights(const Block<T>& block) {
 // Teammates take turns to load x. The rows after the last token keep whatever they held, which
 // reaches only sums that are dropped.
 template <class T>
-__device__ void feed_ring(const Block<T>& block, const LinearMaps& maps) {
+__device__ void feed_ring(const Block<T>& block, const LinearMaps& maps, int feeder) {
   const Schedule& schedule = block.schedule;
   ptx::RingPosition position;
+  unsigned turn = 0;
   block.for_tiles([&](TileOrigin origin) {
     const int tokens = block.tokens_from(origin);
     const CUtensorMap& x = tokens == block.tokens_from({}) ? maps.x : maps.last_x;
 #pragma unroll 1
-    for (int chunk = block.first_chunk; chunk < block.end_chunk; ++chunk) {
+    for (int chunk = block.first_chunk; chunk < block.end_chunk;
+         ++chunk, position.advance(schedule.stages)) {
+      if (T::kFeeders > 1 && turn++ % T::kFeeders != feeder) continue;
       block.barriers.empty[position.stage].wait(position.parity ^ 1);
       ptx::Barrier& full = block.barriers.full[position.stage];
       full.arrive_expecting(128 * tokens + T::kBands * T::kChunkBytes);
@@ -150,7 +156,6 @@ __device__ void feed_ring(const Block<T>& block, const LinearMaps& maps) {
       } else if ((chunk & 1) == block.seat.member) {
         ptx::share_box(stage, x, full, 64 * chunk, origin.token, 0b11);
       }
-      position.advance(schedule.stages);
     }
   });
   gpu::let_next_kernel_start();

@@ -1,6 +1,7 @@
-// linear on Hopper. One thread feeds a ring of chunks by TMA, and each consumer warpgroup
+// linear on Hopper. A few threads feed a ring of chunks by TMA, and each consumer warpgroup
 // multiplies its bands with wgmma. docs/architecture.md says why.
 #include "cuda/tensor_map.cuh"
+#include "cuda/warp.cuh"
 #include "sparse24/linear/consumer.cuh"
 #include "sparse24/linear/epilogue.cuh"
 
@@ -42,8 +43,7 @@ __global__ void __launch_bounds__(T::kThreads, 1)
                     const __grid_constant__ LinearMaps maps,
                     const __grid_constant__ Schedule schedule) {
   const Block<T> block(params, schedule);
-  // The shuffle tells the compiler that a warp agrees on it.
-  const int warp = __shfl_sync(gpu::kAllLanes, threadIdx.x / gpu::kWarpSize, 0);
+  const int warp = gpu::warp_index();
   if (threadIdx.x < schedule.stages) {
     block.barriers.full[threadIdx.x].init(1);
     block.barriers.empty[threadIdx.x].init(4 * T::kConsumers * schedule.team_blocks);
@@ -61,12 +61,13 @@ __global__ void __launch_bounds__(T::kThreads, 1)
 
   // A team ends in a meeting, because teammates reach into a block until then.
   if (warp >= 4 * T::kConsumers) {
-    if constexpr (T::kTradesRegisters) ptx::release_registers<40>();
-    if (warp == 4 * T::kConsumers && ptx::elect_one()) feed_ring(block, maps);
+    if constexpr (T::kPersistent) ptx::release_registers<40>();
+    const int feeder = warp - 4 * T::kConsumers;
+    if (feeder < T::kFeeders && ptx::elect_one()) feed_ring(block, maps, feeder);
     __syncwarp();
     if constexpr (T::kPersistent) ptx::meet_cluster();
   } else {
-    if constexpr (T::kTradesRegisters) ptx::claim_registers<232>();
+    if constexpr (T::kPersistent) ptx::claim_registers<232>();
     if constexpr (T::kPersistent) {
       consume_tiles(block, maps.out, warp / 4);
       __syncwarp();

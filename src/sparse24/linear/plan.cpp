@@ -3,7 +3,8 @@
 namespace skiptile::sparse24 {
 namespace {
 
-constexpr int kNarrowTokens = 96;  // enough stages of these fit half of the shared memory
+constexpr int kNarrowTokens = 96;        // enough stages of these fit half of the shared memory
+constexpr int kNarrowShortTokens = 128;  // and of these, for a small part of K
 constexpr int kMinSplitChunks = 4;
 constexpr int kSweepTiles = 16;
 
@@ -25,8 +26,8 @@ Plan plan_with(size_t tile, const LinearParams& params, int multiprocessors) {
   const int64_t tiles =
       int64_t{ceil_div(params.weight.bands, shape.bands())} * schedule.team_tokens;
   if (!shape.persistent) {
-    // A second block on a multiprocessor helps the narrowest tile, but a third split does not.
-    const bool two_fit = tile == 0 && tiles <= multiprocessors;
+    // A second block helps the narrowest tile if nearly every multiprocessor gets one.
+    const bool two_fit = tile == 0 && tiles <= multiprocessors && 6 * tiles > 5 * multiprocessors;
     schedule.splits = greater(splits_for(tiles, params.weight.chunks, multiprocessors),
                               two_fit && params.weight.chunks >= 2 * kMinSplitChunks ? 2 : 1);
   } else if (tiles > 4LL * multiprocessors) {
@@ -38,7 +39,8 @@ Plan plan_with(size_t tile, const LinearParams& params, int multiprocessors) {
   if (shape.persistent)
     clusters = lesser<int64_t>(clusters, multiprocessors / schedule.team_blocks);
   // Given the room, clusters of three crowd onto fewer multiprocessors.
-  const bool is_narrow = !shape.persistent && shape.tokens <= kNarrowTokens;
+  const int narrow_tokens = schedule.splits >= 4 ? kNarrowShortTokens : kNarrowTokens;
+  const bool is_narrow = !shape.persistent && shape.tokens <= narrow_tokens;
   const bool leaves_room = shape.consumers == 1 || (is_narrow && schedule.splits != 3);
   return {tile, schedule, clusters * schedule.cluster_blocks(), leaves_room};
 }
