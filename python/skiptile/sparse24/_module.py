@@ -10,7 +10,7 @@ from .._checks import instance, integer
 from ._linear import Packed, pack, unpack
 from ._product import FP8 as FP8
 from ._product import product
-from ._shared import SharedInput
+from ._shared import Joined, SharedInput, multiply_for_all, take_part
 from ._weight import WeightDescription
 
 _LAST_TWO_COLUMNS = 0xEEEEEEEE - (1 << 32)  # a word of meta, as an int32
@@ -53,6 +53,7 @@ class SparseLinear(torch.nn.Module):
     bias: torch.nn.Parameter | None
     _shared: SharedInput | None = None
     _index = 0  # among the layers of _shared
+    _joined: Joined | None = None
     _is_adapted = False  # by PEFT
 
     def __init__(
@@ -109,11 +110,12 @@ class SparseLinear(torch.nn.Module):
         buffers = self._buffers
         if (data := buffers["_packed"]) is None:
             raise ValueError(f"sparse24.SparseLinear: {kernel_problem(self.dtype, self.device)}")
-        shared = self._shared
-        if shared is not None and (result := shared.result(self._index, data, x)) is not None:
-            return result
-        scale = buffers["_scale"]
-        return product(x, data, self._bias(), scale, self.out_features, self.in_features)
+        bias = self._bias()
+        if (joined := self._joined) is not None and joined.part is data:
+            share = take_part if joined.place else multiply_for_all
+            if (result := share(self, joined, bias, x)) is not None:
+                return result
+        return product(x, data, bias, buffers["_scale"], self.out_features, self.in_features)
 
     @property
     def weight(self) -> WeightDescription:
@@ -272,7 +274,8 @@ class SparseLinear(torch.nn.Module):
     # A pickle holds the portable format, because the packed one is for one device and release.
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         attributes = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**attributes, "_buffers": dict.fromkeys(self._buffers)}, self._portable()
+        cleared = {"_buffers": dict.fromkeys(self._buffers), "_joined": None}
+        return attributes | cleared, self._portable()
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, torch.Tensor]]) -> None:
         attributes, weight = state

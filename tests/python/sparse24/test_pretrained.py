@@ -88,6 +88,13 @@ def test_it_takes_a_dtype_and_moves_to_a_device(device, original, tmp_path):
     torch.testing.assert_close(logits(model), logits(original), rtol=0, atol=0.05)
 
 
+@on_each_device
+def test_it_loads_straight_onto_a_device(device, original, tmp_path):
+    model = from_pretrained(write(tmp_path, original), dtype=torch.float16, device_map=device)
+    assert model.get_submodule(DOWN).device.type == device
+    torch.testing.assert_close(logits(model), logits(original), rtol=0, atol=0.05)
+
+
 def test_no_dense_weight_is_ever_made(original, tmp_path):
     shapes = set()
 

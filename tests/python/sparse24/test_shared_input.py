@@ -235,6 +235,45 @@ def test_compiled_code_shares_for_any_number_of_tokens(kind, rows, mode):
     assert backend.rows() == [rows]
 
 
+def pair_without_biases():
+    dense = Together()
+    dense.q.bias = dense.k.bias = dense.v.bias = None
+    model = copy.deepcopy(dense)
+    sparse24.convert(model)
+    return model, dense
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("change", ["bias", "layer", "weight"])
+def test_compiled_code_sees_a_change_to_a_later_layer(change):
+    (model, dense), (other, other_dense) = pair_without_biases(), pair_without_biases()
+    x, backend = integers(2, K), Recording()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    compiled(x)
+    if change == "bias":
+        model.v.bias = dense.v.bias = nn.Parameter(integers(64))
+    elif change == "layer":
+        model.v, dense.v = other.v, other_dense.v
+    else:
+        model.v._buffers["_packed"], dense.v = other.v._packed, other_dense.v
+    torch.testing.assert_close(compiled(x), dense(x), rtol=0, atol=0)
+    assert backend.rows() == [[256], [256, 64]]
+
+
+@pytest.mark.compile
+def test_alike_blocks_share_one_graph_that_does_not_keep_them():
+    backend, x = Recording(), integers(2, K)
+    for _ in range(2):
+        model, dense = pair_without_biases()
+        actual = torch.compile(model, backend=backend, fullgraph=True)(x)
+        torch.testing.assert_close(actual, dense(x), rtol=0, atol=0)
+    assert backend.rows() == [[256]]
+    whole = weakref.ref(model.k._joined.whole)
+    del model
+    gc.collect()
+    assert whole() is None
+
+
 @pytest.mark.compile
 def test_a_result_does_not_pass_from_one_graph_to_another():
     (model, dense), x, backend = pair(), integers(1, K), Recording()
