@@ -115,6 +115,7 @@ def multiply_for_all(
         bias = torch.cat(biases) if biases else None
         tray = tray if compiling else shared
     whole = product(x, joined.whole, bias, joined.scale, sum(rows), columns)
+    first: Tensor
     if compiling:
         first, *others = [part.contiguous() for part in whole.split(rows, -1)]
     else:

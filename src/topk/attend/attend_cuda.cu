@@ -2,6 +2,7 @@
 #include "attention/forward/key_map.cuh"
 #include "cuda/early_launch.cuh"
 #include "topk/attend/piece_consumer.cuh"
+#include "topk/attend/piece_loader.cuh"
 
 namespace skiptile::topk {
 namespace {

@@ -2,6 +2,7 @@
 // consumers.
 #include "cuda/tensor_map.cuh"
 #include "topk/attend/group_consumer.cuh"
+#include "topk/attend/piece_loader.cuh"
 
 namespace skiptile::topk {
 namespace {
