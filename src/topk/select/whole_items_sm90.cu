@@ -11,7 +11,7 @@ constexpr int kWarps = kColumnThreads / gpu::kWarpSize;
 constexpr int kResident = 2;
 constexpr int kStacks = 2;  // of 64 pairs, for each warpgroup
 
-static_assert(kColumnThreads == kPairs, "a thread looks after one pair");
+static_assert(kWarps * kStacks * 16 == kPairs, "the first pass holds every pair");
 
 struct Maps {
   CUtensorMap sums;
