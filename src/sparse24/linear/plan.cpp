@@ -27,7 +27,7 @@ Plan plan_with(size_t tile, const LinearParams& params, int multiprocessors) {
       int64_t{ceil_div(params.weight.bands, shape.bands())} * schedule.team_tokens;
   if (!shape.persistent) {
     // A second block helps the narrowest tile if nearly every multiprocessor gets one.
-    const bool two_fit = tile == 0 && tiles <= multiprocessors && 6 * tiles > 5 * multiprocessors;
+    const bool two_fit = tile == 0 && tiles <= multiprocessors && tiles > multiprocessors * 5 / 6;
     schedule.splits = greater(splits_for(tiles, params.weight.chunks, multiprocessors),
                               two_fit && params.weight.chunks >= 2 * kMinSplitChunks ? 2 : 1);
   } else if (tiles > 4LL * multiprocessors) {
