@@ -3,7 +3,7 @@
 // their sums in the same registers, and round alike.
 #pragma once
 
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile_products.cuh"
 #include "topk/attend/piece_consumer.cuh"
 
 namespace skiptile::topk {
@@ -179,12 +179,7 @@ class GroupConsumer : PieceConsumer<kType, kColumns> {
   __device__ __forceinline__ void multiply_keys() {
     const ptx::MatrixDescriptor keys(ptx::shared_address(&block_.stage(ring_.stage).operands[0]));
     ptx::wgmma_fence();
-    ptx::wgmma<kType, false, false>(warp_.logits[0], queries_, keys.at(0));
-#pragma unroll
-    for (int step = 1; step < kColumns / 16; ++step) {
-      ptx::wgmma<kType, true, false>(warp_.logits[0], queries_ + 4 * step,
-                                     keys.at(Tile::along(0, step)));
-    }
+    gpu::multiply_rows<kType, kColumns>(warp_.logits[0], queries_, keys);
     ptx::wgmma_commit();
   }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/forward/key_map.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/tile_products.cuh"
 #include "topk/select/key_ring.cuh"
 #include "topk/select/score_passes.cuh"
 
@@ -22,40 +22,6 @@ __device__ __forceinline__ void start_queries(ItemQueries<kColumns>& tile,
   engine::load_rows<kThreads, 2>(tile, params.q, kColumns, params.negate_q, threadIdx.x,
                                  [&](int row) { return place.query_row(params, pair_of(row)); });
   ptx::commit_copies();
-}
-
-// A warp's 16 rows, as the A operands of its products.
-template <int kColumns>
-__device__ __forceinline__ void read_operands(const ItemQueries<kColumns>& tile, int first_row,
-                                              uint32_t (&operands)[kColumns / 4]) {
-  const uint32_t at =
-      ptx::shared_address(&tile) + tile.offset(first_row + lane_index() % 16, lane_index() / 16);
-#pragma unroll
-  for (int step = 0; step < kColumns / 16; ++step)
-    ptx::load_matrices(operands + 4 * step, tile.along(at, step));
-}
-
-// Issues the product of a warpgroup's 64 pairs, as rows, with a tile of keys.
-template <DType kType, int kColumns, int kCount>
-__device__ __forceinline__ void multiply_rows(float (&logits)[kCount], const uint32_t* operands,
-                                              ptx::MatrixDescriptor keys) {
-  using Tile = gpu::SwizzledTile<2 * kCount, kColumns>;
-  ptx::wgmma<kType, false, false>(logits, operands, keys.at(0));
-#pragma unroll
-  for (int step = 1; step < kColumns / 16; ++step)
-    ptx::wgmma<kType, true, false>(logits, operands + 4 * step, keys.at(Tile::along(0, step)));
-}
-
-// The same for 64 rows of a tile in shared memory.
-template <DType kType, class RowTile, class ColumnTile, int kCount>
-__device__ __forceinline__ void multiply_tiles(float (&logits)[kCount], ptx::MatrixDescriptor rows,
-                                               ptx::MatrixDescriptor columns) {
-  ptx::wgmma<kType, false>(logits, rows.at(0), columns.at(0));
-#pragma unroll
-  for (int step = 1; step < RowTile::kChunks / 2; ++step) {
-    ptx::wgmma<kType, true>(logits, rows.at(RowTile::along(0, step)),
-                            columns.at(ColumnTile::along(0, step)));
-  }
 }
 
 // The first pass is attention without V. No weight is rounded, so any range will do.
@@ -109,7 +75,7 @@ __device__ __forceinline__ void store_scores(const SelectParams& params, const P
     float logits[4 * kSlots];
     ring.walk(
         [&](ptx::MatrixDescriptor tile, int) {
-          multiply_tiles<kType, Tile, ItemQueries<kColumns>>(logits, tile, queries);
+          gpu::multiply_tiles<kType, Tile, ItemQueries<kColumns>>(logits, tile, queries);
         },
         [&](int tile) {
           ptx::pin(logits);

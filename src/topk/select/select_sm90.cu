@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   ptx::wait_for_copies<0>();
   __syncthreads();
   uint32_t queries[kColumns / 4];
-  read_operands(query_tile, threadIdx.x / gpu::kWarpSize * 16, queries);
+  gpu::read_operands(query_tile, threadIdx.x / gpu::kWarpSize * 16, queries);
   ptx::fence_for_async_reads();
   __syncthreads();
 
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   Sink sink(params, place);
   RowLogits logits;
   ring.walk([&](ptx::MatrixDescriptor tile,
-                int) { multiply_rows<kType, kColumns>(logits, queries, tile); },
+                int) { gpu::multiply_rows<kType, kColumns>(logits, queries, tile); },
             [&](int tile) {
               ptx::pin(logits);
               const int key = keys.begin + tile * kRowKeys;

@@ -8,7 +8,6 @@ namespace skiptile::topk {
 namespace {
 
 constexpr int kWarps = kColumnThreads / gpu::kWarpSize;
-constexpr int kResident = 2;
 constexpr int kStacks = 2;  // of 64 pairs, for each warpgroup
 
 static_assert(kWarps * kStacks * 16 == kPairs, "the first pass holds every pair");
@@ -105,7 +104,7 @@ class ItemSelection {
     ptx::fence_for_async_reads();
     __syncthreads();
     uint32_t first_stack[kColumns / 4];
-    read_operands(shared().queries, first_row(0), first_stack);
+    gpu::read_operands(shared().queries, first_row(0), first_stack);
     const int group = uniform(threadIdx.x / ptx::kWarpgroupThreads);
     const ptx::MatrixDescriptor second_stack(ptx::shared_address(&shared().queries) +
                                              (group * kStacks + 1) * 64 * Ring::Tile::kRowBytes);
@@ -125,13 +124,13 @@ class ItemSelection {
     };
     ring.walk(
         [&](ptx::MatrixDescriptor keys, int tile) {
-          multiply_rows<kType, kColumns>(logits, first_stack, keys);
+          gpu::multiply_rows<kType, kColumns>(logits, first_stack, keys);
           ptx::wgmma_commit();
           ptx::wgmma_wait<0>();
           weigh(0, tile);
           ptx::wgmma_fence();
-          multiply_tiles<kType, ItemQueries<kColumns>, typename Ring::Tile>(logits, second_stack,
-                                                                            keys);
+          gpu::multiply_tiles<kType, ItemQueries<kColumns>, typename Ring::Tile>(
+              logits, second_stack, keys);
         },
         [&](int tile) { weigh(1, tile); });
     __syncthreads();
@@ -162,7 +161,7 @@ class ItemSelection {
 };
 
 template <DType kType, int kColumns>
-__global__ void __launch_bounds__(kColumnThreads, kResident)
+__global__ void __launch_bounds__(kColumnThreads, ColumnStorage<kColumns>::kResident)
     select_items(const __grid_constant__ SelectParams params, const __grid_constant__ Maps maps,
                  const int first_item, const int rounds) {
   ItemSelection<kType, kColumns> selection(params, maps);
@@ -184,7 +183,8 @@ __global__ void __launch_bounds__(kColumnThreads, kResident)
 template <int kColumns>
 bool try_items(const Context& context, SelectParams& params, int first_item) {
   SelectPlan& plan = params.plan;
-  const int resident = kResident * gpu::device_info(context.device).multiprocessors;
+  const int resident =
+      ColumnStorage<kColumns>::kResident * gpu::device_info(context.device).multiprocessors;
   const int items = plan.item_count(params) - first_item;
   const int blocks = lesser(items, resident);
   // With few items of many keys, the other kernels fill the GPU by splitting the keys.

@@ -4,7 +4,7 @@
 #include "attention/forward/hopper/consumer_role.cuh"
 #include "attention/forward/hopper/widener.cuh"
 #include "attention/forward/row_tile.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/tile_products.cuh"
 
 namespace skiptile::attention::hopper {
 
@@ -72,14 +72,8 @@ class Consumer : public ConsumerRole<T> {
   // then overlaps the second, and the other warpgroups' turns. With kChainsJobs, the two tiles may
   // belong to two jobs, so this ends with the sums of the last job that it has entered.
   __device__ __forceinline__ void attend(int key_tiles, Softmax& softmax, Sums& sums) {
-    if constexpr (T::kQInRegisters) {
-      const QueryTile& q = shared_.q[slot_.buffer];
-      const uint32_t at =
-          ptx::shared_address(&q) + q.offset(first_row() + lane_index() % 16, lane_index() / 16);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        ptx::load_matrices(q_parts_ + 4 * step, q.along(at, step));
-    }
+    if constexpr (T::kQInRegisters)
+      gpu::read_operands(shared_.q[slot_.buffer], first_row(), q_parts_);
     Logits logits;
     Weights weights;
     shared_.k_ring.full[k_.stage].wait(k_.parity);
