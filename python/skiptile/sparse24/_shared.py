@@ -99,6 +99,10 @@ class SharedInput(_Tray):
         return None if 0 < len(biases) < len(self._layers) else biases
 
 
+def _tray_of(layer: "SparseLinear") -> _Tray | None:
+    return _traced_tray if is_dynamo_compiling() else layer._shared
+
+
 def multiply_for_all(
     layer: "SparseLinear", joined: Joined, bias: Tensor | None, x: Tensor
 ) -> Tensor | None:
@@ -108,12 +112,12 @@ def multiply_for_all(
     compiling, rows, columns = is_dynamo_compiling(), joined.rows, layer.in_features
     if not (compiling or x.numel() == columns) or (stamp := write_stamp(x)) is None:
         return None
-    tray: _Tray = _traced_tray
+    if (tray := _tray_of(layer)) is None:
+        return None
     if not compiling or bias is not None:  # otherwise a layer that has a bias refuses its part
         if (shared := layer._shared) is None or (biases := shared.biases()) is None:
             return None
         bias = torch.cat(biases) if biases else None
-        tray = tray if compiling else shared
     whole = product(x, joined.whole, bias, joined.scale, sum(rows), columns)
     first: Tensor
     if compiling:
@@ -128,7 +132,7 @@ def take_part(
     layer: "SparseLinear", joined: Joined, bias: Tensor | None, x: Tensor
 ) -> Tensor | None:
     """The same for a later layer, if its input is the first one's and is unchanged."""
-    tray = _traced_tray if is_dynamo_compiling() else layer._shared
+    tray = _tray_of(layer)
     if tray is None or (results := tray.results) is None or results.whole is not joined.whole:
         return None
     parts, place = results.parts, joined.place
