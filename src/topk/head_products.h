@@ -37,10 +37,10 @@ struct alignas(64) Channels {
   }
 };
 
-// `count` heads from `first_head` on, scaled for exp2, then zeros up to a whole number of products.
+// `count` heads from `first_head` on, with the scale's sign, then zeros to fill the last product.
 inline void read_queries(const Problem& problem, const QueryTile& tile, int first_head, int count,
                          Channels* queries) {
-  const float factor = problem.negate_q ? -problem.log2_scale : problem.log2_scale;
+  const float sign = problem.negate_q ? -1.0F : 1.0F;
   for (int head = 0; head < round_up(count, kHeadsAtOnce); ++head) {
     if (head >= count) {
       queries[head].clear(problem);
@@ -48,7 +48,7 @@ inline void read_queries(const Problem& problem, const QueryTile& tile, int firs
     }
     queries[head].read(problem, problem.q,
                        problem.query_offset(problem.q, tile, 0, first_head + head));
-    for (int at = 0; at < problem.shape.head_dim; ++at) queries[head].values[at] *= factor;
+    for (int at = 0; at < problem.shape.head_dim; ++at) queries[head].values[at] *= sign;
   }
 }
 
@@ -59,6 +59,7 @@ class Piece {
   void load(const Problem& problem, const Heads& tensor, int count, const PlaceOf& place_of) {
     width_ = Channels::width(problem);
     count_ = count;
+    log2_scale_ = problem.log2_scale;
     const bool in_place = problem.dtype == DType::kFloat32 && tensor.channel_stride == 1 &&
                           width_ == problem.shape.head_dim;
     for (int row = 0; row < count; ++row) {
@@ -71,6 +72,7 @@ class Piece {
   }
 
   // Writes kPieceKeys logits for each of kHeadsAtOnce heads, `pitch` apart; -inf past the rows.
+  // They are scaled for exp2 last, so that equal products stay a tie.
   void multiply_keys(const Channels* queries, float* logits, int64_t pitch) const {
     for (int first = 0; first < kPieceKeys; first += kLanes) {
       Floats sums[kHeadsAtOnce][kLanes];
@@ -95,7 +97,7 @@ class Piece {
             sums[head][at] = fold(sums[head][2 * at], sums[head][2 * at + 1]);
           }
         }
-        cpu::store(logits + head * pitch + first, sums[head][0]);
+        cpu::store(logits + head * pitch + first, sums[head][0] * log2_scale_);
       }
     }
     for (int head = 0; head < kHeadsAtOnce; ++head) {
@@ -128,6 +130,7 @@ class Piece {
  private:
   int width_;
   int count_;
+  float log2_scale_;
   const float* rows_[kPieceKeys];
   Channels widened_[kPieceKeys];
 };

@@ -242,6 +242,19 @@ def test_a_tie_goes_to_the_lower_index(device, pooling, keys, queries):
 
 
 @on_every_kernel
+@pytest.mark.parametrize("scale", [None, -0.3])
+@pytest.mark.parametrize("queries", [3, 40])
+def test_different_keys_with_equal_products_tie(device, scale, queries):
+    """Each key orders the same integers anew, and a query weighs all its channels alike."""
+    batch = Batch(replace(SMALL, topk=7), (queries, 700), group=3, scale=scale)
+    batch.q[:] = np.random.randint(1, 8, (*batch.q.shape[:2], 1))
+    batch.k[:] = np.random.randint(-4, 5, 64)[np.random.random(batch.k.shape).argsort()]
+    blocks = batch.run(device)[0]
+    for position, chosen in enumerate(blocks, start=700 - queries):
+        assert chosen.tolist() == [[0, 1, 2, 3, 4, 5, position // 32]] * 2
+
+
+@on_every_kernel
 def test_two_blocks_that_share_their_best_window_tie(device):
     batch = Batch(replace(UNFORCED, topk=1), (10, 3000), group=1)
     batch.q[:] = batch.q[0]
