@@ -50,9 +50,10 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
-def seed_numpy():
-    """All test data comes from NumPy's global generator, which Hypothesis seeds too."""
+def seed_generators():
+    """Test data comes from NumPy's global generator, which Hypothesis seeds too, and PyTorch's."""
     np.random.seed(0)
+    torch.manual_seed(0)
 
 
 @functools.cache

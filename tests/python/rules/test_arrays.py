@@ -103,6 +103,7 @@ sys.modules["torch"] = None  # makes importing it fail
 import numpy as np
 from example_calls import EXAMPLES, PACKED_EXAMPLE, assert_matches
 
+np.random.seed(0)  # no fixture reaches this process
 for example in (*EXAMPLES, PACKED_EXAMPLE):
     if not example.is_drop_in:
         arrays = example.arrays()
