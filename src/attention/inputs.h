@@ -67,6 +67,9 @@ struct Inputs {
   DType key_dtype;  // of k and v; only pages may differ from q
   HeadScales k_scale = {};
   HeadScales v_scale = {};
+
+  // The bits to flip in a word that holds two 16-bit elements of q.
+  SKIPTILE_HD uint32_t q_pair_signs() const { return negate_q ? 0x80008000U : 0; }
 };
 
 // For tensors that have been checked.

@@ -141,6 +141,17 @@ struct Problem : engine::Inputs {
   }
 };
 
+// Writes one query's list. The address is worked out once, because on a GPU each store might alias
+// what it was derived from.
+struct ListWriter {
+  char* first;
+  int64_t stride;
+
+  SKIPTILE_HD void set(int at, int block) const {
+    *reinterpret_cast<int32_t*>(first + at * stride) = block;
+  }
+};
+
 // int32 or int64 [kv_heads, rows, count].
 struct BlockLists {
   IndexView entries;
@@ -151,8 +162,8 @@ struct BlockLists {
       : entries(tensor), count(static_cast<int>(tensor.size(2))) {}
 
   // For lists that are int32.
-  SKIPTILE_HD void set(int kv_head, int row, int at, int block) const {
-    *reinterpret_cast<int32_t*>(const_cast<char*>(entries.address(kv_head, row, at))) = block;
+  SKIPTILE_HD ListWriter writer(int kv_head, int row) const {
+    return {const_cast<char*>(entries.address(kv_head, row)), entries.strides[2]};
   }
 };
 

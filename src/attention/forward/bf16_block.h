@@ -138,7 +138,7 @@ class Bf16Block {
     value_dim_ = inputs.shape.value_dim;
     softmax_.start(inputs.log2_scale);
     const int head_dim = inputs.shape.head_dim;
-    const uint32_t signs = inputs.negate_q ? 0x80008000U : 0;
+    const uint32_t signs = inputs.q_pair_signs();
     for (int part = 0; part < kVectors; ++part) {
       RowPlace places[kLanes];
       for (int row = 0; row < kLanes; ++row) places[row] = place_of(part * kLanes + row);

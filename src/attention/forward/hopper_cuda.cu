@@ -30,13 +30,9 @@ bool map_keys(const EngineCall& call, int box_keys, TensorMaps& maps) {
 // Its coordinates are (channel, head, token, batch), so that a box has the order of a tile's rows.
 bool map_rows(const Heads& rows, int channels, const Shape& shape, const TileSize& tile,
               CUtensorMap& map) {
-  if (!rows.vector_rows) return false;
-  const auto made = gpu::make_tensor_map({rows.data,
-                                          {channels, shape.heads, shape.queries, shape.batch},
-                                          {rows.head_stride, rows.token_stride, rows.batch_stride}},
-                                         tile.heads.value(), tile.queries);
-  if (made) map = *made;
-  return made.has_value();
+  return map_heads(rows, {channels, shape.heads, shape.queries, shape.batch},
+                   {rows.head_stride, rows.token_stride, rows.batch_stride}, tile.heads.value(),
+                   tile.queries, map);
 }
 
 }  // namespace

@@ -141,7 +141,8 @@ struct PrepareParams : Problem, Outputs {
       if (first == 0) store_lse(lse.offset(0, row, head), -kInfinity);
     }
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-      for (int at = first; at < chosen.count; at += step) chosen.set(kv_head, row, at, -1);
+      const ListWriter list = chosen.writer(kv_head, row);
+      for (int at = first; at < chosen.count; at += step) list.set(at, -1);
     }
   }
 };

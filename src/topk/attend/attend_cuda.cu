@@ -129,7 +129,7 @@ class WarpConsumer : PieceConsumer<kType, kColumns> {
   __device__ __forceinline__ void read_queries(int half) {
     const Heads& q = params_.q;
     const auto [token, head] = pair_of(half);
-    const uint32_t signs = params_.negate_q ? 0x80008000U : 0;
+    const uint32_t signs = params_.q_pair_signs();
     const int chunks = head < 0 ? 0 : params_.shape.head_dim / 8;
     with_pair_reader(q, params_.query_offset(q, block_.job.tile, token, head), [&](auto read) {
 #pragma unroll
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
   if (threadIdx.x < loading.stages) {
     header.full[threadIdx.x].init(1);
-    header.empty[threadIdx.x].init(consumers);
+    header.empty[threadIdx.x].init(consumers * gpu::kWarpSize);
 #if __CUDA_ARCH__ >= 900
     ptx::fence_for_async_reads();
 #endif

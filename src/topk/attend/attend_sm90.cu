@@ -1,6 +1,6 @@
 // Hopper's kernel for a packed batch. A block draws job after job, and has three warpgroups of
 // consumers.
-#include "cuda/tensor_map.cuh"
+#include "attention/forward/key_map.cuh"
 #include "topk/attend/group_consumer.cuh"
 #include "topk/attend/piece_loader.cuh"
 
@@ -69,7 +69,7 @@ __device__ __forceinline__ void list_jobs(const AttendParams& params, const Load
       prefetch_own_rows(params, tile, job.kv_head, index);
     }
     read_lists(block, tile, job.kv_head, warp, kListers);
-    job.listed.arrive_as_warp();
+    job.listed.arrive();
     if (warp == 0 && job.is_late) job.loaded.doze_until<kDozeNanoseconds>(slot.parity);
   }
 }
@@ -117,7 +117,7 @@ __device__ __forceinline__ void load_jobs(const AttendParams& params, const Load
     if (!await_job(block.job, slot)) return;
     block.job.listed.wait(slot.parity);
     load_pieces(block, loader, casting, ring);
-    block.job.loaded.arrive_as_warp();
+    block.job.loaded.arrive();
   }
 }
 
@@ -128,7 +128,7 @@ __device__ __forceinline__ void consume_jobs(const AttendParams& params, const L
     const Block<kColumns> block = block_at<kColumns>(params, loading, slot);
     if (!await_job(block.job, slot)) return;
     GroupConsumer<kType, kColumns>(block, ring).run();
-    block.job.done.arrive_as_warp();
+    block.job.done.arrive();
   }
 }
 
@@ -140,15 +140,15 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
   const int consumers = params.plan.warps - 1;
   if (threadIdx.x < loading.stages) {
     header.full[threadIdx.x].init(1);
-    header.empty[threadIdx.x].init(consumers);
+    header.empty[threadIdx.x].init(consumers * gpu::kWarpSize);
     ptx::fence_for_async_reads();
   }
   if (threadIdx.x < kJobSlots) {
     Job& job = header.jobs[threadIdx.x];
     job.drawn.init(1);
-    job.listed.init(kListers);
-    job.loaded.init(kLoaders);
-    job.done.init(consumers);
+    job.listed.init(kListers * gpu::kWarpSize);
+    job.loaded.init(kLoaders * gpu::kWarpSize);
+    job.done.init(consumers * gpu::kWarpSize);
   }
   __syncthreads();
   const int warp = gpu::warp_index();
@@ -165,14 +165,9 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 
 // Its coordinates are (channel, token, panel, head), so that one copy takes a whole piece.
 bool map_pieces(const Heads& tensor, const engine::Shape& shape, CUtensorMap& map) {
-  if (!tensor.vector_rows) return false;
   const int panels = shape.head_dim / 64;
-  const auto made = gpu::make_tensor_map({tensor.data,
-                                          {64, shape.keys, panels, shape.kv_heads},
-                                          {tensor.token_stride, 64, tensor.head_stride}},
-                                         kPieceKeys, panels);
-  if (made) map = *made;
-  return made.has_value();
+  return engine::map_heads(tensor, {64, shape.keys, panels, shape.kv_heads},
+                           {tensor.token_stride, 64, tensor.head_stride}, kPieceKeys, panels, map);
 }
 
 template <int kColumns>

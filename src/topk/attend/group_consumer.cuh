@@ -58,7 +58,7 @@ class GroupConsumer : PieceConsumer<kType, kColumns> {
   using Base::Base;
 
   __device__ __forceinline__ void run() {
-    const uint32_t signs = params_.negate_q ? 0x80008000U : 0;
+    const uint32_t signs = params_.q_pair_signs();
     read_rows(params_.q, [&](int word, uint32_t pair) { queries_[word] = pair ^ signs; });
     for (PieceInfo piece = await_piece();; piece = await_piece()) {
       if (piece.together & warp_bit_) piece = take_together(piece);
@@ -116,8 +116,7 @@ class GroupConsumer : PieceConsumer<kType, kColumns> {
     const QueryTile& tile = block_.job.tile;
     auto& sums = warp_.sums[0];
     engine::LogSum rows[2];
-    warp_.softmax[0].finish(sums, params_.log2_scale, rows);
-    engine::flag_unless_finite(sums, params_.saw_nan);
+    end_softmax(params_, warp_.softmax[0], sums, rows);
     AttendParams::Blend blends[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -212,7 +211,7 @@ class GroupConsumer : PieceConsumer<kType, kColumns> {
     ptx::wgmma_wait<0>();
     ptx::pin(weights);
     ptx::pin(warp_.sums[0]);
-    block_.header.empty[stage].arrive_as_warp();
+    block_.header.empty[stage].arrive();
   }
 
   const uint32_t warp_bit_ = 1U << gpu::warp_index();

@@ -27,7 +27,7 @@ class PieceConsumer {
   }
 
   __device__ __forceinline__ void pass_piece() {
-    block_.header.empty[ring_.stage].arrive_as_warp();
+    block_.header.empty[ring_.stage].arrive();
     ring_.advance(block_.loading.stages);
   }
 

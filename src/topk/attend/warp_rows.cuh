@@ -32,14 +32,21 @@ __device__ __forceinline__ void blend_pair(AttendParams::Blend blend, uint32_t h
   own[1] = blend.held * before.y + blend.own * own[1];
 }
 
+template <DType kType, int kCount>
+__device__ __forceinline__ void end_softmax(const AttendParams& params,
+                                            engine::OnlineSoftmax<kType>& softmax,
+                                            float (&sums)[kCount], engine::LogSum (&rows)[2]) {
+  softmax.finish(sums, params.log2_scale, rows);
+  engine::flag_unless_finite(sums, params.saw_nan);
+}
+
 // Ends the softmax, and writes the rows of pair_of(half) to `out` or, if split, for the merge.
 template <DType kType, int kCount, class PairOf>
 __device__ __forceinline__ void write_rows(const AttendParams& params, const QueryTile& tile,
                                            int split, engine::OnlineSoftmax<kType>& softmax,
                                            float (&sums)[kCount], PairOf pair_of) {
   engine::LogSum rows[2];
-  softmax.finish(sums, params.log2_scale, rows);
-  engine::flag_unless_finite(sums, params.saw_nan);
+  end_softmax(params, softmax, sums, rows);
   const int head_dim = params.shape.head_dim;
   const int splits = params.plan.splits;
   const Heads& out = params.out;

@@ -15,7 +15,8 @@ void write_list(const IndexedParams& params, const QueryTile& tile, int list, fl
     present += rank != IndexedChoice::kAbsent ? 1 : 0;
   }
   int at = 0;
-  const auto append = [&](int block) { params.out.set(list, tile.first_row, at++, block); };
+  const ListWriter out = params.out.writer(list, tile.first_row);
+  const auto append = [&](int block) { out.set(at++, block); };
   take_best(ranks, choice.blocks, lesser(present, params.rules.topk), append);
   if (choice.unfinished >= 0) append(choice.unfinished);
   while (at < params.out.count) append(-1);

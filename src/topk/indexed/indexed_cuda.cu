@@ -38,9 +38,6 @@ __global__ void __launch_bounds__(kMaxRankingThreads, 1)
   const RankedRow row(params, first_item);
   const QueryTile& tile = row.place.tile;
   if (row.token >= tile.rows) return;
-  const auto list = [&](int at, int block) {
-    params.out.set(row.list, tile.first_row + row.token, at, block);
-  };
   const IndexedChoice choice(params.rules,
                              row.is_good(params) ? tile.first_position + row.token : -1);
   const float* scores = choice.blocks > params.rules.topk ? row.scores(params.plan) : nullptr;
@@ -74,9 +71,10 @@ __global__ void __launch_bounds__(kMaxRankingThreads, 1)
     }
   }
   const int wanted = lesser(ranking.sum(present), params.rules.topk);
-  if (wanted > 0) ranking.take_best(wanted, list);
+  const ListWriter list = params.out.writer(row.list, tile.first_row + row.token);
+  if (wanted > 0) ranking.take_best(wanted, [&](int at, int block) { list.set(at, block); });
   for (int at = wanted + threadIdx.x; at < params.out.count; at += blockDim.x) {
-    list(at, at == wanted ? choice.unfinished : -1);
+    list.set(at, at == wanted ? choice.unfinished : -1);
   }
 }
 

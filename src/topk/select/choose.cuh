@@ -43,27 +43,9 @@ __device__ __forceinline__ void rank_candidates(const BlockRules& rules, const C
   }
 }
 
-// One query's list. Its address is worked out once, because each store might alias a place that
-// lies in shared memory.
-class ChosenList {
- public:
-  __device__ ChosenList(const SelectParams& params, const Place& place, int token)
-      : first_(const_cast<char*>(
-            params.out.entries.address(place.kv_head, place.tile.first_row + token))),
-        stride_(params.out.entries.strides[2]) {}
-
-  __device__ void set(int at, int block) const {
-    *reinterpret_cast<int32_t*>(first_ + at * stride_) = block;
-  }
-
- private:
-  char* first_;
-  int64_t stride_;
-};
-
 template <class Team>
 __device__ __forceinline__ void list_fixed_blocks(const BlockRules& rules, const Choice& choice,
-                                                  ChosenList list) {
+                                                  ListWriter list) {
 #pragma unroll 1
   for (int at = Team::thread(); at < rules.topk; at += Team::size()) {
     if (choice.is_fixed(at)) list.set(at, choice.fixed_block(at));
@@ -73,7 +55,7 @@ __device__ __forceinline__ void list_fixed_blocks(const BlockRules& rules, const
 template <class Team>
 __device__ __forceinline__ void list_best_blocks(const BlockRules& rules, const Choice& choice,
                                                  const float* scores, uint32_t* ranks,
-                                                 ChosenList list) {
+                                                 ListWriter list) {
   if (!choice.needs_scores()) return;
   Ranking<Team> ranking(ranks, choice.candidates);
   rank_candidates<Team>(rules, choice, scores,

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kMaxRankingThreads, 1)
   }
   const Choice choice =
       row.is_good(params) ? params.choice(tile, row.token) : Choice(params.rules, -1);
-  const ChosenList list(params, row.place, row.token);
+  const ListWriter list = params.out.writer(row.place.kv_head, tile.first_row + row.token);
   list_fixed_blocks<BlockTeam>(params.rules, choice, list);
   gpu::await_previous_kernel();
   list_best_blocks<BlockTeam>(params.rules, choice, row.scores(params.plan),

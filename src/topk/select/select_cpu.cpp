@@ -32,10 +32,10 @@ float weigh(const SelectParams& params, float* logits, int visible, float* spare
 
 void select_row(const SelectParams& params, const QueryTile& tile, int kv_head,
                 const QueryScratch& scratch) {
-  const auto list = [&](int at, int block) { params.out.set(kv_head, tile.first_row, at, block); };
+  const ListWriter list = params.out.writer(kv_head, tile.first_row);
   const Choice choice(params.rules, tile.first_position);
   for (int at = 0; at < params.rules.topk; ++at) {
-    if (choice.is_fixed(at)) list(at, choice.fixed_block(at));
+    if (choice.is_fixed(at)) list.set(at, choice.fixed_block(at));
   }
   if (!choice.needs_scores()) return;
 
@@ -52,7 +52,7 @@ void select_row(const SelectParams& params, const QueryTile& tile, int kv_head,
   }
   int at = choice.first;
   take_best(scratch.spare, choice.candidates, choice.wanted,
-            [&](int candidate) { list(at++, choice.first + candidate); });
+            [&](int candidate) { list.set(at++, choice.first + candidate); });
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ struct QueryOperands {
   __device__ __forceinline__ void read(const SelectParams& params, const Place& place) {
     static_assert(kWarps == kLaneChunks);
     const int chunk = threadIdx.x / gpu::kWarpSize;
-    const uint32_t signs = params.negate_q ? 0x80008000U : 0;
+    const uint32_t signs = params.q_pair_signs();
 #pragma unroll 1
     for (int stack = 0; stack < params.plan.kept_pairs / 16; ++stack) {
       uint4 rows[2];

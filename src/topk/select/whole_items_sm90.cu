@@ -146,7 +146,7 @@ class ItemSelection {
     for (int token = warp; token < tile.rows; token += kWarps) {
       if (!params_.is_sparse(tile.first_position + token)) continue;
       const Choice choice = is_good ? params_.choice(tile, token) : Choice(params_.rules, -1);
-      const ChosenList list(params_, place(), token);
+      const ListWriter list = params_.out.writer(place().kv_head, tile.first_row + token);
       list_fixed_blocks<WarpTeam>(params_.rules, choice, list);
       list_best_blocks<WarpTeam>(params_.rules, choice, place().scores + token * params_.plan.pitch,
                                  ranks, list);
