@@ -2,6 +2,7 @@
 #include "attention/forward/hopper/producers.cuh"
 #include "attention/forward/hopper/roles.cuh"
 #include "topk/attend/masked.h"
+#include "topk/attend/masked_consumer.cuh"
 
 namespace skiptile::topk {
 namespace {
@@ -35,58 +36,6 @@ struct Params : MaskedParams {
   }
 };
 
-enum Hiding { kNothing, kWholeBoxes, kSomeKeys };
-
-// In its own register, where the compiler would copy the whole array.
-__device__ __forceinline__ void hide_if(float& logit, bool is_hidden) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mov.f32 %0, 0fFF800000; }"
-               : "+f"(logit)
-               : "r"(int{is_hidden}));
-}
-
-template <int kBoxes, int kTokens>
-struct TokenRules {
-  int steps;                      // a Hiding
-  uint8_t seen[kBoxes][kTokens];  // of each 64 keys, from the first
-
-  // Whether no row of a warp sees any key of the tile, so that it can skip the softmax.
-  __device__ __forceinline__ bool blind(const engine::EngineParams& params, int first_row) const {
-    static_assert(kBoxes <= 2, "half a warp reads each");
-    const int token = params.schedule.tile.heads.quotient(first_row + lane_index() % 16);
-    return __all_sync(gpu::kAllLanes, seen[lane_index() / 16 % kBoxes][token] == 0);
-  }
-};
-
-template <bool, int kCount, int kBoxes, int kTokens>
-__device__ __forceinline__ void apply_rules(float (&logits)[kCount],
-                                            const engine::EngineParams& params,
-                                            const Work& /*work*/,
-                                            const TokenRules<kBoxes, kTokens>& rules, int steps,
-                                            int first_row) {
-  const Divisor& heads = params.schedule.tile.heads;
-  const auto token = [&](int half) {
-    return heads.quotient(first_row + engine::row_of_half(half));
-  };
-  const auto hide_where = [&](int box, auto is_hidden) {
-#pragma unroll
-    for (int value = 0; value < kCount / kBoxes; ++value) {
-      hide_if(logits[box * kCount / kBoxes + value],
-              is_hidden(engine::half_of(value), engine::column_step(value)));
-    }
-  };
-#pragma unroll
-  for (int box = 0; box < kBoxes; ++box) {
-    const int seen[] = {rules.seen[box][token(0)], rules.seen[box][token(1)]};
-    // Away from the diagonal, a token sees all of a block or none.
-    if (steps == kWholeBoxes) {
-      hide_where(box, [&](int half, int) { return seen[half] == 0; });
-    } else {
-      const int ends[] = {seen[0] - engine::first_column(), seen[1] - engine::first_column()};
-      hide_where(box, [&](int half, int column) { return column >= ends[half]; });
-    }
-  }
-}
-
 template <HopperTiling kEntry>
 using Tiling = hopper::Tiling<kEntry, engine::KeyFormat::kOwn,
                               TokenRules<kEntry.keys / kBlockKeys, kEntry.rows()>>;
@@ -98,10 +47,10 @@ class Sights {
   __device__ Sights(const Params& params, const Work& work)
       : params_(params), work_(work), first_position_(params.first_position(work)) {}
 
-  // Returns the Hiding that this lane needs.
-  __device__ __forceinline__ int describe(int first_key, typename T::Rules& rules) {
+  __device__ __forceinline__ void describe(int first_key, typename T::Rules& rules) {
     const BlockRules& blocks = params_.rules;
-    int hiding = kNothing;
+    const int heads = params_.schedule.tile.heads.value();
+    unsigned marks = 0;
 #pragma unroll 1
     for (int token = lane_index(); token < work_.queries.size(); token += gpu::kWarpSize) {
       const int end = first_position_ + token + 1;
@@ -109,6 +58,8 @@ class Sights {
       const bool has_list =
           !is_compressed && end > blocks.dense_end() &&
           params_.mask.sequences.segments[work_.sequence].keys.size() >= params_.dense_len;
+      const unsigned row = token * heads;
+      const unsigned warps = (2U << (row + heads - 1) / 16) - (1U << row / 16);
 #pragma unroll 1
       for (int box = 0; box < T::kKeys / kBlockKeys; ++box) {
         const int key = first_key + box * kBlockKeys;
@@ -116,16 +67,32 @@ class Sights {
             clamped((is_compressed ? blocks.windows_in(end) : end) - key, 0, int{kBlockKeys});
         if (has_list && !chose(token, key)) seen = 0;
         rules.seen[box][token] = seen;
-        if (seen < kBlockKeys) hiding = greater<int>(hiding, seen == 0 ? kWholeBoxes : kSomeKeys);
+        if (seen > 0) marks |= warps * kSees;
+        if (seen < kBlockKeys) marks |= warps * kMisses;
+        if (seen > 0 && seen < kBlockKeys) marks |= kCutsBox;
       }
     }
-    return hiding;
+    marks = __reduce_or_sync(gpu::kAllLanes, marks);
+    const unsigned warp = gpu::fresh_thread_index() % gpu::kWarpSize;
+    if (warp < T::kConsumerWarps) rules.of_warp[warp] = hiding_of(warp, marks);
   }
 
  private:
+  // Marks share a word, for want of registers. The first two begin a bit for each warp: one of its
+  // rows sees a key of the tile, or misses one.
+  static constexpr unsigned kSees = 1;
+  static constexpr unsigned kMisses = kSees << T::kConsumerWarps;
+  static constexpr unsigned kCutsBox = kMisses << T::kConsumerWarps;
   static constexpr int kCursorBits = 10;
   static_assert(kMaxListed < 1 << kCursorBits && T::kRows / gpu::kWarpSize * kCursorBits <= 64,
                 "a lane's cursors share a word");
+
+  __device__ __forceinline__ static Hiding hiding_of(unsigned warp, unsigned marks) {
+    if ((marks >> warp / 4 * 4 & 0xF * kSees) == 0) return Hiding::kAllForGroup;
+    if ((marks >> warp & kSees) == 0) return Hiding::kAll;
+    if ((marks >> warp & kMisses) == 0) return Hiding::kNothing;
+    return (marks & kCutsBox) == 0 ? Hiding::kWholeBoxes : Hiding::kSomeKeys;
+  }
 
   __device__ __forceinline__ bool chose(int token, int key) {
     const int shift = token / gpu::kWarpSize * kCursorBits;
@@ -158,13 +125,11 @@ __device__ __forceinline__ void load_keys(const Params& params, const CUtensorMa
     Sights<T> sights(params, job.work);
 #pragma unroll 1
     for (int key = 0; left > 0; key += T::kKeys, ring.advance()) {
-      typename T::Rules& rules = shared.rules[ring.stage];
       ptx::Barrier& full = shared.k_ring.full[ring.stage];
       shared.k_ring.empty[ring.stage].wait(ring.parity ^ 1);
-      const int hiding = __reduce_max_sync(gpu::kAllLanes, sights.describe(key, rules));
+      sights.describe(key, shared.rules[ring.stage]);
       __syncwarp();
       if (ptx::elect_one()) {
-        rules.steps = hiding;
         full.arrive_expecting(sizeof(typename T::KeyTileData));
         hopper::load_panels(shared.k[ring.stage], 0, map, full,
                             {job.work.runs[0].first_key + key, job.work.kv_head, 0}, false);
@@ -181,17 +146,18 @@ __global__ void __launch_bounds__(T::kThreads, 1)
     attend_masked(const __grid_constant__ Params params,
                   const __grid_constant__ engine::TensorMaps maps,
                   const __grid_constant__ engine::HopperParams launch) {
-  hopper::take_roles<kType, T>(params, [&](int warp, hopper::Storage<T>& shared) {
-    if (warp == 0) {
-      hopper::plan_jobs(params, maps, launch, shared);
-    } else if (warp == 1) {
-      load_keys(params, maps.keys[0][engine::kK], shared);
-    } else if (warp == 2) {
-      hopper::Loader<T, engine::kV>(params, maps, launch, shared).run();
-    } else {
-      hopper::store_jobs(maps, shared);
-    }
-  });
+  hopper::take_roles<kType, T, MaskedConsumer<kType, T>>(
+      params, [&](int warp, hopper::Storage<T>& shared) {
+        if (warp == 0) {
+          hopper::plan_jobs(params, maps, launch, shared);
+        } else if (warp == 1) {
+          load_keys(params, maps.keys[0][engine::kK], shared);
+        } else if (warp == 2) {
+          hopper::Loader<T, engine::kV>(params, maps, launch, shared).run();
+        } else {
+          hopper::store_jobs(maps, shared);
+        }
+      });
 }
 
 bool is_narrow(const engine::Shape& shape) { return shape.head_dim <= kNarrowTiling.head_dim; }

@@ -181,6 +181,24 @@ def test_enough_early_queries_for_a_masked_pass(device, case):
     check_prefill(batch, Arena(device, guard_bytes=0))
 
 
+@pytest.mark.memcheck
+@on("cuda")
+@pytest.mark.parametrize(
+    ("group", "head_dim", "alike"), [(16, 128, 4), (16, 128, 48), (13, 128, 7), (16, 64, 20)]
+)
+def test_a_masked_pass_over_tiles_that_no_neighbour_chose(device, group, head_dim, alike):
+    config = replace(MASKED, topk=10, init_blocks=0, local_blocks=0)
+    batch = Batch(config, 1270, group=group, head_dim=head_dim)
+    batch.q = batch.q[np.arange(len(batch.q)) // alike * alike]
+    blocks = check_prefill(batch, Arena(device, guard_bytes=0))
+    # Some warpgroup skips its first tile, some its last, and some a run between.
+    of_groups = blocks[:, 640:1264].reshape(len(blocks), -1, 4 * config.topk)
+    own = np.arange(640, 1264, 4) // 64
+    assert (of_groups.min(-1) > 1).any()
+    assert (of_groups.max(-1) < own - 1).any()
+    assert (np.diff(np.sort(of_groups)) > 4).any()
+
+
 @on("cuda")
 def test_a_masked_pass_keeps_short_sequences_dense_and_nan_from_neighbours(device):
     batch = Batch(replace(MASKED, dense_len=400), 399, 400, group=16)

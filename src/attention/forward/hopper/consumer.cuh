@@ -25,7 +25,7 @@ class Consumer : public ConsumerRole<T> {
     });
   }
 
- private:
+ protected:
   using Role = ConsumerRole<T>;
   using Role::await_job, Role::await_turn, Role::first_row, Role::has_rows, Role::job_at,
       Role::pass_turn;
@@ -153,19 +153,10 @@ class Consumer : public ConsumerRole<T> {
       for (int value = 0; value < T::kKeys / 2; ++value)
         multiply_in_place(logits[value], row_factors_[half_of(value)]);
     }
-    bool is_blind = false;
-    if constexpr (requires { &T::Rules::blind; })
-      is_blind = steps != 0 && rules.blind(params_, first_row());
-    if (steps != 0 && !is_blind)
+    if (steps != 0)
       apply_rules<T::kScales>(logits, params_, job_at(slot_).work, rules, steps, first_row());
-    shared_.k_ring.empty[k_.stage].arrive();
-    k_.advance();
-    bool moved = false;
-    if (is_blind) {
-      clear(logits);
-    } else {
-      moved = softmax.weigh(logits, params_.log2_scale);
-    }
+    this->release_keys();
+    const bool moved = softmax.weigh(logits, params_.log2_scale);
     ptx::pin(logits);
     return moved;
   }

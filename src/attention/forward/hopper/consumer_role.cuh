@@ -60,16 +60,23 @@ class ConsumerRole {
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile) {
       shared_.k_ring.full[k_.stage].wait(k_.parity);
-      shared_.k_ring.empty[k_.stage].arrive();
-      k_.advance();
+      release_keys();
       if (T::kChainsJobs || tile > 0) {
         await_turn();
         pass_turn();
       }
-      shared_.v_ring.full[v_.stage].wait(v_.parity);
-      shared_.v_ring.empty[v_.stage].arrive();
-      v_.advance();
+      pass_values();
     }
+  }
+
+  __device__ __forceinline__ void release_keys() {
+    shared_.k_ring.empty[k_.stage].arrive();
+    k_.advance();
+  }
+  __device__ __forceinline__ void pass_values() {
+    shared_.v_ring.full[v_.stage].wait(v_.parity);
+    shared_.v_ring.empty[v_.stage].arrive();
+    v_.advance();
   }
 
   // Named barrier 1 + g joins warpgroup g with the one whose turn comes before.

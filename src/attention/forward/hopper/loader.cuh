@@ -156,7 +156,7 @@ class Loader {
       }
     };
     const auto announce = [&](Barrier& arrived) {
-      if (kOperand == kK) shared_.rules[ring_.stage].steps = 0;
+      if constexpr (kOperand == kK) shared_.rules[ring_.stage].steps = 0;
       arrived.arrive_expecting(loaded_bytes<T, Tile>());
     };
     if constexpr (T::kQuantised) {

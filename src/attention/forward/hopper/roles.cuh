@@ -6,9 +6,12 @@
 
 namespace skiptile::attention::hopper {
 
+template <DType kType, class T>
+using UsualConsumer = std::conditional_t<T::kQuantised, QuantisedConsumer<T>, Consumer<kType, T>>;
+
 // The body of a kernel. Its first four warps call produce(warp, shared), and the rest consume, but
 // for a last warpgroup that widens e4m3.
-template <DType kType, class T, class Produce>
+template <DType kType, class T, class Attender = UsualConsumer<kType, T>, class Produce>
 __device__ __forceinline__ void take_roles(const EngineParams& params, Produce produce) {
   static_assert((sizeof(Storage<T>) + 1024) * T::kBlocksPerMultiprocessor <= 228 * 1024,
                 "the blocks must fit a multiprocessor's shared memory");
@@ -24,9 +27,7 @@ __device__ __forceinline__ void take_roles(const EngineParams& params, Produce p
     produce(warp, shared);
   } else if (!T::kWidens || warp < 4 + T::kConsumerWarps) {
     if constexpr (T::kSharesRegisters) ptx::claim_registers<T::kConsumerRegisters>();
-    std::conditional_t<T::kQuantised, QuantisedConsumer<T>, Consumer<kType, T>>(params, shared,
-                                                                                warp / 4 - 1)
-        .run();
+    Attender(params, shared, warp / 4 - 1).run();
   } else if constexpr (T::kWidens) {
     ptx::release_registers<T::kWidenerRegisters>();
     widen_jobs(shared);

@@ -1,0 +1,145 @@
+// The engine's consumer, for tiles of which each token sees its own part.
+#pragma once
+
+#include "attention/forward/hopper/consumer.cuh"
+
+namespace skiptile::topk {
+
+// What a warp must hide of a tile.
+enum class Hiding {
+  kNothing,
+  kWholeBoxes,  // away from the diagonal, a token sees all of a block or none
+  kSomeKeys,
+  kAll,          // so it skips the softmax
+  kAllForGroup,  // as the rest of its warpgroup does, which then skips the products too
+};
+
+template <int kBoxes, int kTokens>
+struct TokenRules {
+  Hiding of_warp[kTokens / 16];
+  uint8_t seen[kBoxes][kTokens];  // of each 64 keys, from the first
+};
+
+// In its own register, where the compiler would copy the whole array.
+__device__ __forceinline__ void hide_if(float& logit, bool is_hidden) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mov.f32 %0, 0fFF800000; }"
+               : "+f"(logit)
+               : "r"(int{is_hidden}));
+}
+
+template <DType kType, class T>
+class MaskedConsumer : engine::hopper::Consumer<kType, T> {
+  using Base = engine::hopper::Consumer<kType, T>;
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void run() {
+    this->for_jobs([&](int key_tiles) {
+      Softmax softmax;
+      Sums sums = {};
+      attend(key_tiles, softmax, sums);
+      this->finish(this->slot_, {softmax.row_sum(0), softmax.row_sum(1)}, sums);
+    });
+  }
+
+ private:
+  using Base::await_turn, Base::finish_values, Base::first_row, Base::multiply_keys,
+      Base::multiply_values, Base::pass_turn;
+  using Base::group_, Base::k_, Base::params_, Base::shared_;
+  using typename Base::Logits, typename Base::Softmax, typename Base::Sums, typename Base::Weights;
+
+  // Every tile but the first has a turn, whether or not this warpgroup sees it. A run of seen tiles
+  // is a loop of its own, because ptxas serialises products that a branch may skip.
+  __device__ __forceinline__ void attend(int key_tiles, Softmax& softmax, Sums& sums) {
+    Logits logits;
+    Weights weights;
+#pragma unroll 1
+    for (int left = key_tiles; left > 0; --left) {
+      const bool is_seen = await_keys();
+      const bool has_turn = left != key_tiles;
+      if (has_turn) await_turn();
+      if (is_seen) {
+        multiply_keys(logits);
+        if (has_turn) pass_turn();
+        if (weigh<0>(logits, softmax)) softmax.rescale(sums);
+        engine::pack_weights<kType>(logits, weights);
+#pragma unroll 1
+        for (bool goes_on = --left > 0 && await_keys(); goes_on;) {
+          await_turn();
+          multiply_keys(logits);
+          multiply_values(weights, sums);
+          pass_turn();
+          const bool moved = weigh<1>(logits, softmax);
+          goes_on = --left > 0 && await_keys();
+          finish_values(weights, sums);
+          if (moved) softmax.rescale(sums);
+          engine::pack_weights<kType>(logits, weights);
+        }
+        // The run's last product takes the turn of the unseen tile that ends it.
+        if (left > 0) await_turn();
+        multiply_values(weights, sums);
+        if (left > 0) pass_turn();
+        finish_values(weights, sums);
+        if (left == 0) return;
+      } else if (has_turn) {
+        pass_turn();
+      }
+      this->release_keys();
+      this->pass_values();
+    }
+  }
+
+  // Returns whether this warpgroup sees any of the tile.
+  __device__ __forceinline__ bool await_keys() const {
+    shared_.k_ring.full[k_.stage].wait(k_.parity);
+    const Hiding hiding = shared_.rules[k_.stage].of_warp[4 * group_];
+    return __any_sync(gpu::kAllLanes, hiding != Hiding::kAllForGroup);
+  }
+
+  // Waits for the logits, with kPending later products still in flight.
+  template <int kPending>
+  __device__ __forceinline__ bool weigh(Logits& logits, Softmax& softmax) {
+    const Hiding hiding = shared_.rules[k_.stage].of_warp[first_row() / 16];
+    const bool is_blind = __all_sync(gpu::kAllLanes, hiding == Hiding::kAll);
+    ptx::wgmma_wait<kPending>();
+    ptx::pin(logits);
+    if (hiding != Hiding::kNothing && !is_blind) hide(logits, hiding);
+    this->release_keys();
+    bool moved = false;
+    if (is_blind) {
+      Base::clear(logits);
+    } else {
+      moved = softmax.weigh(logits, params_.log2_scale);
+    }
+    ptx::pin(logits);
+    return moved;
+  }
+
+  __device__ __forceinline__ void hide(Logits& logits, Hiding hiding) const {
+    constexpr int kBoxValues = engine::kBlockKeys / 2;
+    const typename T::Rules& rules = shared_.rules[k_.stage];
+    const auto token = [&](int half) {
+      return params_.schedule.tile.heads.quotient(first_row() + engine::row_of_half(half));
+    };
+    const auto hide_where = [&](int box, auto is_hidden) {
+#pragma unroll
+      for (int value = 0; value < kBoxValues; ++value) {
+        hide_if(logits[box * kBoxValues + value],
+                is_hidden(engine::half_of(value), engine::column_step(value)));
+      }
+    };
+#pragma unroll
+    for (int box = 0; box < T::kKeys / engine::kBlockKeys; ++box) {
+      const int seen[] = {rules.seen[box][token(0)], rules.seen[box][token(1)]};
+      if (hiding == Hiding::kWholeBoxes) {
+        hide_where(box, [&](int half, int) { return seen[half] == 0; });
+      } else {
+        const int ends[] = {seen[0] - engine::first_column(), seen[1] - engine::first_column()};
+        hide_where(box, [&](int half, int column) { return column >= ends[half]; });
+      }
+    }
+  }
+};
+
+}  // namespace skiptile::topk
