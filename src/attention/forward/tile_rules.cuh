@@ -9,6 +9,7 @@ namespace skiptile::attention {
 
 struct TileRules {
   enum Step { kScale = 1, kMask = 2, kHide = 4 };
+  static constexpr int kWriters = 1;  // lanes of the loader, each of which arrives
 
   Window window;
   int begin;

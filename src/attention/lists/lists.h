@@ -74,6 +74,7 @@ struct ListParams : EngineParams {
 
 // A box is 64 rows of k or v.
 struct ListRules {
+  static constexpr int kWriters = 1;
   enum Step { kPlain, kHide, kSummaries };
   struct Box {
     uint64_t shown;  // keys; or the blocks whose summaries are wanted

@@ -9,7 +9,7 @@ namespace skiptile::topk {
 // Either `lists` or `offsets` is given.
 struct MaskedParams : engine::EngineCall {
   BlockRules rules;
-  BlockLists lists;  // as selection wrote them
+  BlockLists lists;  // dense, as selection wrote them
   int dense_len = 0;
   const int32_t* offsets = nullptr;  // with them, k and v are compressed
 };

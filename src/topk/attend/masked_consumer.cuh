@@ -5,18 +5,17 @@
 
 namespace skiptile::topk {
 
-// What a warp must hide of a tile.
-enum class Hiding {
-  kNothing,
-  kWholeBoxes,  // away from the diagonal, a token sees all of a block or none
-  kSomeKeys,
-  kAll,          // so it skips the softmax
-  kAllForGroup,  // as the rest of its warpgroup does, which then skips the products too
-};
-
 template <int kBoxes, int kTokens>
 struct TokenRules {
-  Hiding of_warp[kTokens / 16];
+  static constexpr int kWriters = gpu::kWarpSize;
+  // The first two marks begin a bit for each warp: one of its rows sees a key of the tile, or
+  // misses one. Away from the diagonal, a token sees all of a box or none.
+  static constexpr unsigned kSees = 1;
+  static constexpr unsigned kMisses = kSees << kTokens / 16;
+  static constexpr unsigned kCutsBox = kMisses << kTokens / 16;
+  static constexpr unsigned kAllSeen = kMisses - kSees;
+
+  unsigned marks;
   uint8_t seen[kBoxes][kTokens];  // of each 64 keys, from the first
 };
 
@@ -48,6 +47,7 @@ class MaskedConsumer : engine::hopper::Consumer<kType, T> {
       Base::multiply_values, Base::pass_turn;
   using Base::group_, Base::k_, Base::params_, Base::shared_;
   using typename Base::Logits, typename Base::Softmax, typename Base::Sums, typename Base::Weights;
+  using Rules = typename T::Rules;
 
   // Every tile but the first has a turn, whether or not this warpgroup sees it. A run of seen tiles
   // is a loop of its own, because ptxas serialises products that a branch may skip.
@@ -93,18 +93,18 @@ class MaskedConsumer : engine::hopper::Consumer<kType, T> {
   // Returns whether this warpgroup sees any of the tile.
   __device__ __forceinline__ bool await_keys() const {
     shared_.k_ring.full[k_.stage].wait(k_.parity);
-    const Hiding hiding = shared_.rules[k_.stage].of_warp[4 * group_];
-    return __any_sync(gpu::kAllLanes, hiding != Hiding::kAllForGroup);
+    const unsigned marks = shared_.rules[k_.stage].marks >> 4 * group_;
+    return __any_sync(gpu::kAllLanes, marks & 0xF * Rules::kSees);
   }
 
   // Waits for the logits, with kPending later products still in flight.
   template <int kPending>
   __device__ __forceinline__ bool weigh(Logits& logits, Softmax& softmax) {
-    const Hiding hiding = shared_.rules[k_.stage].of_warp[first_row() / 16];
-    const bool is_blind = __all_sync(gpu::kAllLanes, hiding == Hiding::kAll);
+    const unsigned marks = shared_.rules[k_.stage].marks >> first_row() / 16;
+    const bool is_blind = !__any_sync(gpu::kAllLanes, marks & Rules::kSees);
     ptx::wgmma_wait<kPending>();
     ptx::pin(logits);
-    if (hiding != Hiding::kNothing && !is_blind) hide(logits, hiding);
+    if (!is_blind && (marks & Rules::kMisses)) hide(logits);
     this->release_keys();
     bool moved = false;
     if (is_blind) {
@@ -116,9 +116,9 @@ class MaskedConsumer : engine::hopper::Consumer<kType, T> {
     return moved;
   }
 
-  __device__ __forceinline__ void hide(Logits& logits, Hiding hiding) const {
+  __device__ __forceinline__ void hide(Logits& logits) const {
     constexpr int kBoxValues = engine::kBlockKeys / 2;
-    const typename T::Rules& rules = shared_.rules[k_.stage];
+    const Rules& rules = shared_.rules[k_.stage];
     const auto token = [&](int half) {
       return params_.schedule.tile.heads.quotient(first_row() + engine::row_of_half(half));
     };
@@ -132,7 +132,7 @@ class MaskedConsumer : engine::hopper::Consumer<kType, T> {
 #pragma unroll
     for (int box = 0; box < T::kKeys / engine::kBlockKeys; ++box) {
       const int seen[] = {rules.seen[box][token(0)], rules.seen[box][token(1)]};
-      if (hiding == Hiding::kWholeBoxes) {
+      if ((rules.marks & Rules::kCutsBox) == 0) {
         hide_where(box, [&](int half, int) { return seen[half] == 0; });
       } else {
         const int ends[] = {seen[0] - engine::first_column(), seen[1] - engine::first_column()};

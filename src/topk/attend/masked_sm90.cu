@@ -22,6 +22,14 @@ struct Params : MaskedParams {
     return segment.keys.size() - (segment.queries.end - work.queries.begin);
   }
 
+  // How many of the job's tokens, from its first, follow no list.
+  __device__ __forceinline__ int count_unlisted(const Work& work) const {
+    const int tokens = work.queries.size();
+    if (offsets != nullptr || mask.sequences.segments[work.sequence].keys.size() < dense_len)
+      return tokens;
+    return clamped<int64_t>(rules.dense_end() - first_position(work), 0, tokens);
+  }
+
   __device__ __forceinline__ void plan(int job, Work& work) const {
     EngineParams::plan(job, work);
     if (offsets == nullptr || work.queries.size() <= 0) return;
@@ -40,75 +48,73 @@ template <HopperTiling kEntry>
 using Tiling = hopper::Tiling<kEntry, engine::KeyFormat::kOwn,
                               TokenRules<kEntry.keys / kBlockKeys, kEntry.rows()>>;
 
-// Follows the lists of a job's tokens along its tiles. A lane has every 32nd token.
+// Follows the lists of a job's tokens along its tiles. A lane has every 32nd token. One warp must
+// describe a tile in less time than the consumers take for it, so all that can be is worked out
+// once.
 template <class T>
 class Sights {
  public:
-  __device__ Sights(const Params& params, const Work& work)
-      : params_(params), work_(work), first_position_(params.first_position(work)) {}
+  using Rules = typename T::Rules;
 
-  __device__ __forceinline__ void describe(int first_key, typename T::Rules& rules) {
-    const BlockRules& blocks = params_.rules;
-    const int heads = params_.schedule.tile.heads.value();
+  __device__ Sights(const Params& params, const Work& work)
+      : params_(params),
+        tokens_(gpu::uniform(work.queries.size())),
+        first_position_(gpu::uniform(params.first_position(work))),
+        unlisted_(gpu::uniform(params.count_unlisted(work))),
+        lists_(params.lists.entries.address(gpu::uniform(work.kv_head),
+                                            gpu::uniform(work.queries.begin))) {}
+
+  // Returns the tile's marks.
+  __device__ __forceinline__ unsigned describe(int first_key, Rules& rules) {
+    if (unlisted_ == tokens_ && first_key + T::kKeys <= key_end(0)) return Rules::kAllSeen;
+    const unsigned heads = params_.schedule.tile.heads.value();
     unsigned marks = 0;
 #pragma unroll 1
-    for (int token = lane_index(); token < work_.queries.size(); token += gpu::kWarpSize) {
-      const int end = first_position_ + token + 1;
-      const bool is_compressed = params_.offsets != nullptr;
-      const bool has_list =
-          !is_compressed && end > blocks.dense_end() &&
-          params_.mask.sequences.segments[work_.sequence].keys.size() >= params_.dense_len;
-      const unsigned row = token * heads;
-      const unsigned warps = (2U << (row + heads - 1) / 16) - (1U << row / 16);
+    for (unsigned token = lane_index(); token < tokens_; token += gpu::kWarpSize) {
+      const unsigned warps = (2U << (token * heads + heads - 1) / 16) - (1U << token * heads / 16);
 #pragma unroll 1
       for (int box = 0; box < T::kKeys / kBlockKeys; ++box) {
         const int key = first_key + box * kBlockKeys;
-        int seen =
-            clamped((is_compressed ? blocks.windows_in(end) : end) - key, 0, int{kBlockKeys});
-        if (has_list && !chose(token, key)) seen = 0;
+        int seen = clamped(key_end(token) - key, 0, int{kBlockKeys});
+        if (token >= unlisted_ && !chose(token, key)) seen = 0;
         rules.seen[box][token] = seen;
-        if (seen > 0) marks |= warps * kSees;
-        if (seen < kBlockKeys) marks |= warps * kMisses;
-        if (seen > 0 && seen < kBlockKeys) marks |= kCutsBox;
+        if (seen > 0) marks |= warps * Rules::kSees;
+        if (seen < kBlockKeys) marks |= warps * Rules::kMisses;
+        if (seen > 0 && seen < kBlockKeys) marks |= Rules::kCutsBox;
       }
     }
-    marks = __reduce_or_sync(gpu::kAllLanes, marks);
-    const unsigned warp = gpu::fresh_thread_index() % gpu::kWarpSize;
-    if (warp < T::kConsumerWarps) rules.of_warp[warp] = hiding_of(warp, marks);
+    return __reduce_or_sync(gpu::kAllLanes, marks);
   }
 
  private:
-  // Marks share a word, for want of registers. The first two begin a bit for each warp: one of its
-  // rows sees a key of the tile, or misses one.
-  static constexpr unsigned kSees = 1;
-  static constexpr unsigned kMisses = kSees << T::kConsumerWarps;
-  static constexpr unsigned kCutsBox = kMisses << T::kConsumerWarps;
   static constexpr int kCursorBits = 10;
+  static constexpr int kSectorEntries = 8;
   static_assert(kMaxListed < 1 << kCursorBits && T::kRows / gpu::kWarpSize * kCursorBits <= 64,
                 "a lane's cursors share a word");
 
-  __device__ __forceinline__ static Hiding hiding_of(unsigned warp, unsigned marks) {
-    if ((marks >> warp / 4 * 4 & 0xF * kSees) == 0) return Hiding::kAllForGroup;
-    if ((marks >> warp & kSees) == 0) return Hiding::kAll;
-    if ((marks >> warp & kMisses) == 0) return Hiding::kNothing;
-    return (marks & kCutsBox) == 0 ? Hiding::kWholeBoxes : Hiding::kSomeKeys;
+  __device__ __forceinline__ int key_end(int token) const {
+    const int end = first_position_ + token + 1;
+    return params_.offsets != nullptr ? params_.rules.windows_in(end) : end;
   }
 
-  __device__ __forceinline__ bool chose(int token, int key) {
-    const int shift = token / gpu::kWarpSize * kCursorBits;
-    const int at = static_cast<int>(cursors_ >> shift) & ((1 << kCursorBits) - 1);
-    if (at == params_.lists.count) return false;
+  __device__ __forceinline__ bool chose(unsigned token, int key) {
+    const unsigned shift = token / gpu::kWarpSize * kCursorBits;
+    const int last = params_.lists.count - 1;
+    const int at = lesser<int>(cursors_ >> shift & ((1 << kCursorBits) - 1), last);
     const auto [block, inside] = params_.rules.block.divide(key);
-    const auto* list = reinterpret_cast<const int32_t*>(
-        params_.lists.entries.address(work_.kv_head, work_.queries.begin + token));
-    if (list[at] != block) return false;
-    if (inside + kBlockKeys == params_.rules.block.value()) cursors_ += uint64_t{1} << shift;
-    return true;
+    const auto* list = reinterpret_cast<const int32_t*>(lists_) + token * params_.lists.count;
+    const bool is_listed = list[at] == block;
+    ptx::prefetch_to_l1(list + lesser(at + kSectorEntries, last));
+    const bool ends_block = inside + kBlockKeys == params_.rules.block.value();
+    cursors_ += uint64_t{is_listed && ends_block} << shift;
+    return is_listed;
   }
 
   const Params& params_;
-  const Work& work_;
+  const unsigned tokens_;
   const int first_position_;
+  const unsigned unlisted_;
+  const char* const lists_;  // from the first token's
   uint64_t cursors_ = 0;
 };
 
@@ -127,12 +133,14 @@ __device__ __forceinline__ void load_keys(const Params& params, const CUtensorMa
     for (int key = 0; left > 0; key += T::kKeys, ring.advance()) {
       ptx::Barrier& full = shared.k_ring.full[ring.stage];
       shared.k_ring.empty[ring.stage].wait(ring.parity ^ 1);
-      sights.describe(key, shared.rules[ring.stage]);
-      __syncwarp();
+      const unsigned marks = sights.describe(key, shared.rules[ring.stage]);
       if (ptx::elect_one()) {
+        shared.rules[ring.stage].marks = marks;
         full.arrive_expecting(sizeof(typename T::KeyTileData));
         hopper::load_panels(shared.k[ring.stage], 0, map, full,
                             {job.work.runs[0].first_key + key, job.work.kv_head, 0}, false);
+      } else {
+        full.arrive();
       }
       __syncwarp();
       if (--left == hopper::kLeadTiles) job.ending.arrive_as_warp();

@@ -94,11 +94,11 @@ struct RingBarriers {
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  __device__ void init(bool widens, int readers) {
+  __device__ void init(bool widens, int writers, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
       // Each lane of the loader arrives, or racecheck would not order its cleaning of rows.
       if (widens) narrow[stage].init(gpu::kWarpSize);
-      full[stage].init(widens ? kWarpgroupThreads : 1);
+      full[stage].init(widens ? kWarpgroupThreads : writers);
       empty[stage].init(readers);
     }
   }
@@ -140,8 +140,8 @@ struct Storage {
       job.staged.init(T::kConsumerWarps * (T::kQuantised ? gpu::kWarpSize : 1));
       job.done.init(3 * gpu::kWarpSize + T::kWidens * kWarpgroupThreads);
     }
-    k_ring.init(T::kWidens, T::kConsumers * kWarpgroupThreads);
-    v_ring.init(T::kWidens, T::kConsumers * kWarpgroupThreads);
+    k_ring.init(T::kWidens, T::Rules::kWriters, T::kConsumers * kWarpgroupThreads);
+    v_ring.init(T::kWidens, 1, T::kConsumers * kWarpgroupThreads);
     landed.init(1);
     ptx::fence_for_async_reads();
   }
