@@ -178,12 +178,12 @@ AttendPlan AttendPlan::for_warpgroups(const Problem& problem) {
   return plan;
 }
 
-// On Hopper, gathering a block for 16 pairs costs as much as two blocks of a dense pass. Where
+// On Hopper, gathering a block for 16 pairs costs as much as 2.4 blocks of a dense pass. Where
 // several tokens make up the 16, it gathers the blocks of them all.
 int64_t masked_pass_end(const Problem& problem) {
   const BlockRules& rules = problem.rules;
   if (rules.block.value() % engine::kBlockKeys != 0) return 0;
-  const double break_even = 2 * std::max(13.0 / problem.group, 1.0);
+  const double break_even = std::max(26.0 / problem.group, 2.4);
   int64_t end = static_cast<int64_t>(break_even * rules.topk) * rules.block.value();
   if (problem.host_knows_lengths && end < problem.longest_k) {
     // Near there either way costs the same, so the gathering gets whole waves of jobs.

@@ -56,22 +56,23 @@ class MaskedConsumer : engine::hopper::Consumer<kType, T> {
     Weights weights;
 #pragma unroll 1
     for (int left = key_tiles; left > 0; --left) {
-      const bool is_seen = await_keys();
+      unsigned marks = await_keys();
       const bool has_turn = left != key_tiles;
       if (has_turn) await_turn();
-      if (is_seen) {
+      if (group_sees(marks)) {
         multiply_keys(logits);
         if (has_turn) pass_turn();
-        if (weigh<0>(logits, softmax)) softmax.rescale(sums);
+        if (weigh<0>(marks, logits, softmax)) softmax.rescale(sums);
+        marks = --left > 0 ? await_keys() : 0;
         engine::pack_weights<kType>(logits, weights);
 #pragma unroll 1
-        for (bool goes_on = --left > 0 && await_keys(); goes_on;) {
+        while (group_sees(marks)) {
           await_turn();
           multiply_keys(logits);
           multiply_values(weights, sums);
           pass_turn();
-          const bool moved = weigh<1>(logits, softmax);
-          goes_on = --left > 0 && await_keys();
+          const bool moved = weigh<1>(marks, logits, softmax);
+          marks = --left > 0 ? await_keys() : 0;
           finish_values(weights, sums);
           if (moved) softmax.rescale(sums);
           engine::pack_weights<kType>(logits, weights);
@@ -90,17 +91,20 @@ class MaskedConsumer : engine::hopper::Consumer<kType, T> {
     }
   }
 
-  // Returns whether this warpgroup sees any of the tile.
-  __device__ __forceinline__ bool await_keys() const {
+  // Returns the tile's marks.
+  __device__ __forceinline__ unsigned await_keys() const {
     shared_.k_ring.full[k_.stage].wait(k_.parity);
-    const unsigned marks = shared_.rules[k_.stage].marks >> 4 * group_;
-    return __any_sync(gpu::kAllLanes, marks & 0xF * Rules::kSees);
+    return shared_.rules[k_.stage].marks;
+  }
+
+  __device__ __forceinline__ bool group_sees(unsigned marks) const {
+    return __any_sync(gpu::kAllLanes, marks & 0xF * Rules::kSees << 4 * group_);
   }
 
   // Waits for the logits, with kPending later products still in flight.
   template <int kPending>
-  __device__ __forceinline__ bool weigh(Logits& logits, Softmax& softmax) {
-    const unsigned marks = shared_.rules[k_.stage].marks >> first_row() / 16;
+  __device__ __forceinline__ bool weigh(unsigned marks, Logits& logits, Softmax& softmax) {
+    marks >>= first_row() / 16;
     const bool is_blind = !__any_sync(gpu::kAllLanes, marks & Rules::kSees);
     ptx::wgmma_wait<kPending>();
     ptx::pin(logits);

@@ -235,7 +235,7 @@ TEST(GpuPlans, GiveHopperWholeWarpgroups) {
 
 TEST(MaskedPass, LeavesWholeWavesOfTilesToGather) {
   constexpr int kTileRows = 12;
-  constexpr int kBreakEven = 2 * 96 * 64;
+  constexpr int kBreakEven = 230 * 64;
   for (const auto& [rows, keys] : {std::pair{16384, 16384}, {131072, 131072}, {9001, 20000}}) {
     const int64_t end = topk::masked_pass_end(packed_on_gpu(rows, keys, 16, {}));
     EXPECT_GE(end, kBreakEven);
