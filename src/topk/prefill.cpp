@@ -75,7 +75,7 @@ class PackedCall {
       return part.first_position == 0 || part.longest_k > part.first_position;
     };
 
-    run(context(), PrepareParams{later, outputs, {}, scratch.segments});
+    run(context(), PrepareParams{later, outputs, {}, scratch.segments, scratch.next_job});
     if (has_queries(selection)) choose(scratch, selection);
     if (masks) {
       run_masked_pass(context(), masked);

@@ -121,6 +121,7 @@ struct AttendParams : Problem, Outputs {
 struct PrepareParams : Problem, Outputs {
   BlockLists chosen;
   engine::Segment* segments = nullptr;
+  int* next_job = nullptr;  // a masked pass's counter, to be cleared
 
   SKIPTILE_HD void write_segment(int index) const {
     const Sequence sequence = sequences[index];

@@ -20,6 +20,7 @@ int64_t masked_pass_end(const Problem& problem);
 // Whether this GPU has the kernel, and it can address the call's tensors.
 bool can_mask(const Context& context, const engine::EngineCall& call);
 
+// After the kernel of PrepareParams, which lists its sequences and clears its counter.
 void launch_masked_pass(const Context& context, MaskedParams params);
 
 }  // namespace skiptile::topk

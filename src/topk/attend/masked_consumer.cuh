@@ -101,7 +101,8 @@ class MaskedConsumer : engine::hopper::Consumer<kType, T> {
     return __any_sync(gpu::kAllLanes, marks & 0xF * Rules::kSees << 4 * group_);
   }
 
-  // Waits for the logits, with kPending later products still in flight.
+  // Waits for the logits, with kPending later products still in flight. A warp that sees nothing
+  // skips the softmax.
   template <int kPending>
   __device__ __forceinline__ bool weigh(unsigned marks, Logits& logits, Softmax& softmax) {
     marks >>= first_row() / 16;

@@ -48,9 +48,8 @@ template <HopperTiling kEntry>
 using Tiling = hopper::Tiling<kEntry, engine::KeyFormat::kOwn,
                               TokenRules<kEntry.keys / kBlockKeys, kEntry.rows()>>;
 
-// Follows the lists of a job's tokens along its tiles. A lane has every 32nd token. One warp must
-// describe a tile in less time than the consumers take for it, so all that can be is worked out
-// once.
+// Follows the lists of a job's tokens along its tiles. A lane has every 32nd token. This one warp
+// must keep ahead of the consumers, so a tile has few instructions and no wait for L2.
 template <class T>
 class Sights {
  public:
@@ -121,6 +120,7 @@ class Sights {
 template <class T>
 __device__ __forceinline__ void load_keys(const Params& params, const CUtensorMap& map,
                                           hopper::Storage<T>& shared) {
+  gpu::await_previous_kernel();
   ptx::RingPosition<T::kKeyStages> ring;
   for (hopper::JobPosition<T> slot;; slot.advance()) {
     hopper::Job& job = shared.jobs[slot.stage];
@@ -190,12 +190,11 @@ bool can_mask(const Context& context, const engine::EngineCall& call) {
 void launch_masked_pass(const Context& context, MaskedParams params) {
   const engine::HopperPlan plan = plan_pass(context, params).value();
   params.schedule = plan.schedule;
-  gpu::check_cuda(cudaMemsetAsync(params.next_job, 0, sizeof(int), gpu::stream_of(context)));
   with_half_type(params.dtype, [&](auto type) {
     const auto launch = [&]<class T>(std::type_identity<T>) {
-      gpu::launch(context, attend_masked<decltype(type)::value, T>,
-                  {gpu::grid_size(plan.blocks), T::kThreads, sizeof(hopper::Storage<T>)}, {params},
-                  plan.maps, plan.params);
+      gpu::launch_chained(context, true, attend_masked<decltype(type)::value, T>,
+                          {gpu::grid_size(plan.blocks), T::kThreads, sizeof(hopper::Storage<T>)},
+                          {params}, plan.maps, plan.params);
     };
     is_narrow(params.shape) ? launch(std::type_identity<Tiling<kNarrowTiling>>{})
                             : launch(std::type_identity<Tiling<kWideTiling>>{});

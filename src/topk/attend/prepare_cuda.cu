@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int thread = blockIdx.x * kThreads + threadIdx.x;
   const int threads = gridDim.x * kThreads;
   if (thread == 0 && params.saw_nan != nullptr) *params.saw_nan = 0;
+  if (thread == 0 && params.next_job != nullptr) *params.next_job = 0;
   params.sequences.report_faults(thread, threads);
   for (int index = thread; params.segments != nullptr && index < params.sequences.count();
        index += threads) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "attention/softmax/softmax.cuh"
+#include "cuda/early_launch.cuh"
 #include "topk/attend/attend.h"
 
 namespace skiptile::topk {
@@ -133,6 +134,7 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     repair(const __grid_constant__ Branches branches, const int64_t rows) {
   const AttendParams& params = branches.of[0];
+  gpu::await_previous_kernel();
   if (params.saw_nan != nullptr && *params.saw_nan == 0) return;
   for (int64_t row = blockIdx.x * kThreads + threadIdx.x; row < rows; row += gridDim.x * kThreads) {
     repair_row<kType>(branches, static_cast<int>(row / params.shape.heads),
@@ -151,7 +153,8 @@ void repair_rows(const Context& context, std::span<const AttendParams> branches)
       lesser<int64_t>(ceil_div(rows, kThreads),
                       gpu::device_info(context.device).multiprocessors * kBlocksPerMultiprocessor);
   with_half_type(params.dtype, [&](auto type) {
-    gpu::launch(context, repair<type.value>, {gpu::grid_size(blocks), kThreads}, copies, rows);
+    gpu::launch_chained(context, true, repair<type.value>, {gpu::grid_size(blocks), kThreads},
+                        copies, rows);
   });
 }
 

@@ -143,7 +143,7 @@ void nsa(const Context& context, const NsaInputs& inputs, const Config& config, 
     problem.compressed_rows = k_compressed.size(0);
     problem.bad_offsets = check.fault(
         "a sequence has rows {} to {} of k_compressed for its {} full windows, but there are {}");
-    PrepareParams prepare{problem, outputs, {}, scratch.segments};
+    PrepareParams prepare{problem, outputs, {}, scratch.segments, scratch.next_job};
     prepare.first_position = problem.longest_k;  // so that the segments are whole sequences
     run(context, prepare);
     // Selection reports offsets that pass the last row.

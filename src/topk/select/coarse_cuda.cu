@@ -5,13 +5,14 @@
 namespace skiptile::topk {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kBlocksPerMultiprocessor = 8;
+// Few and large blocks leave most multiprocessors free for the next kernel's start.
+constexpr int kThreads = 1024;
 
 // The grid's x is the sequence. Its y and the threads divide (key, kv head, channel).
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 1)
     average_windows(const __grid_constant__ SelectParams params) {
-  gpu::follow_previous_kernel();
+  gpu::let_next_kernel_start();  // which then prefetches while the keys are still being compressed
+  gpu::await_previous_kernel();
   const QueryTile tile = params.keys_of(blockIdx.x);
   const int64_t first = params.first_compressed(tile);
   if (first < 0) return;
@@ -43,8 +44,10 @@ __global__ void __launch_bounds__(kThreads, 4)
 void launch_coarse_keys(const Context& context, const SelectParams& params) {
   const int sequences = params.paged ? params.paging.batch : params.sequences.count();
   if (sequences == 0) return;
-  const int resident = gpu::device_info(context.device).multiprocessors * kBlocksPerMultiprocessor;
-  const dim3 grid(sequences, greater(resident / sequences, kBlocksPerMultiprocessor));
+  const int64_t most_values = int64_t{params.coarse_rules.windows_in(params.longest_k)} *
+                              params.shape.kv_heads * params.shape.head_dim;
+  const int filling = greater(2 * gpu::device_info(context.device).multiprocessors / sequences, 2);
+  const dim3 grid(sequences, clamped<int64_t>(ceil_div(most_values, kThreads), 1, filling));
   gpu::launch_chained(context, true, average_windows, {grid, kThreads}, params);
 }
 

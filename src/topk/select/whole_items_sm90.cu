@@ -28,6 +28,17 @@ __device__ __forceinline__ int item_in_round(int round, int rounds) {
   return row * gridDim.x + (row % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
 }
 
+// Memory is nearly idle while the kernels ahead average the keys. A thread takes one pair.
+template <int kColumns>
+__device__ __forceinline__ void prefetch_queries(const SelectParams& params, int item) {
+  static_assert(kColumnThreads == kPairs);
+  const RowPlace row = Place::in_part(params, item, 0).query_row(params, threadIdx.x);
+  for (int channel = 0; channel < kColumns && row.exists; channel += 64) {
+    ptx::prefetch_to_l2(static_cast<const uint16_t*>(params.q.data) + row.offset +
+                        channel * params.q.channel_stride);
+  }
+}
+
 template <DType kType, int kColumns>
 class ItemSelection {
  public:
@@ -165,6 +176,8 @@ __global__ void __launch_bounds__(kColumnThreads, ColumnStorage<kColumns>::kResi
     select_items(const __grid_constant__ SelectParams params, const __grid_constant__ Maps maps,
                  const int first_item, const int rounds) {
   ItemSelection<kType, kColumns> selection(params, maps);
+  if (const int item = item_in_round(0, rounds); item < params.plan.chunk_items)
+    prefetch_queries<kColumns>(params, first_item + item);
   gpu::await_previous_kernel();
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
