@@ -16,7 +16,9 @@ class ConsumerRole {
   template <class Attend>
   __device__ __forceinline__ void for_jobs(Attend attend) {
     if (group_ == T::kConsumers - 1) pass_turn();
-    for (;; slot_.advance()) {
+    for (unsigned count = 0;; ++count, slot_.advance()) {
+      // In 8 bits, CUDA 12.8 has one register to carry from job to job, and would spill the slot.
+      if constexpr (T::kQuantised) slot_ = JobPosition<T>::after(count);
       const int key_tiles = await_job(slot_);
       if (key_tiles < 0) return;
       if (has_rows(slot_)) {

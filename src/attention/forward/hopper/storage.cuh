@@ -109,6 +109,9 @@ template <class T>
 struct JobPosition : ptx::RingPosition<kJobSlots> {
   uint32_t buffer = 0;  // of q
 
+  __device__ static JobPosition after(unsigned jobs) {
+    return {{jobs % kJobSlots, jobs / kJobSlots % 2}, jobs % T::kQueryBuffers};
+  }
   __device__ void advance() {
     RingPosition::advance();
     buffer ^= T::kQueryBuffers - 1;
